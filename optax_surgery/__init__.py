@@ -49,13 +49,13 @@ from optax_surgery._stacked.autodiff import (
     value_and_task_grads,
 )
 from optax_surgery._stacked.products import (
-    apply_gradients,
     combine,
     gram,
     inner,
     is_factored,
     task_stats,
 )
+from optax_surgery._train_state import apply_gradients
 from optax_surgery._tree import (
     grad_accumulate,
     grad_sum_minibatch,

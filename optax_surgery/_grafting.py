@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from optax_surgery import _arguments, _mesh, _numerics
+from optax_surgery import _arguments, _numerics, _state
+from optax_surgery._norms import norms
 from optax_surgery._numerics import divide, per_row, widen
 from optax_surgery._paths import PyTree, describe, option_per_leaf, refill, unboxed
 
@@ -101,26 +101,22 @@ def graft(
             updates, state.direction_state, params, **extra_args
         )
         m, d = jax.tree.leaves(m), jax.tree.leaves(d)
-        m_norms, d_norms = (_norms(x, tuple(counts), norm == "global") for x in (m, d))
+        if norm == "global":
+            pairs = [norms([m, d], 0)]
+        else:
+            pairs = [norms([[x], [y]], count) for x, y, count in zip(m, d, counts)]
+        m_norms, d_norms = ([pair[i] for pair in pairs] for i in range(2))
         rate = learning_rate(state.step) if callable(learning_rate) else learning_rate
 
         def graft_leaf(i: int, gradient: jax.Array) -> jax.Array:
-            m_norm, d_norm = (
-                x[0 if norm == "global" else i] for x in (m_norms, d_norms)
-            )
-            # The ratio of the norms may overflow, where the unit vector can't.
-            unit = widen(d[i]) * per_row(divide(1, d_norm), d[i])
-            step = unit * per_row(rate * m_norm, unit)
+            m_norm, d_norm = pairs[0 if norm == "global" else i]
+            step = _rescale(d[i], d_norm, m_norm, rate)
             if isinstance(start_step, jax.Array) or start_step:
                 step = jnp.where(state.step < start_step, rate * widen(m[i]), step)
             return step.astype(jnp.result_type(gradient))
 
         def record(old: PyTree, new: list[jax.Array]) -> PyTree:
-            leaves = jax.tree.leaves(old)
-            return refill(
-                old,
-                [_mesh.place_like(a.astype(b.dtype), b) for a, b in zip(new, leaves)],
-            )
+            return refill(old, _state.cast_like(new, jax.tree.leaves(old)))
 
         grafted = [graft_leaf(i, x) for i, x in enumerate(jax.tree.leaves(updates))]
         return refill(updates, grafted), GraftState(
@@ -132,6 +128,14 @@ def graft(
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.jit
+def _rescale(
+    d: jax.Array, d_norm: jax.Array, m_norm: jax.Array, rate: jax.Array
+) -> jax.Array:
+    # The ratio of the norms may overflow, where the unit vector can't.
+    return widen(d) * per_row(divide(1, d_norm), d) * per_row(rate * m_norm, d)
 
 
 def _check_unstacked(updates: PyTree, params: PyTree) -> None:
@@ -147,31 +151,3 @@ def _check_unstacked(updates: PyTree, params: PyTree) -> None:
 
 def _zero_norm(leaf: jax.Array, layer_axes: int) -> jax.Array:
     return jnp.zeros(jnp.shape(leaf)[:layer_axes], _numerics.real_dtype([leaf]))
-
-
-@jax.jit(static_argnums=(1, 2))
-def _norms(
-    leaves: list[jax.Array], layer_axes: tuple[int, ...], whole: bool
-) -> list[jax.Array]:
-    """A norm for each layer of each leaf or, if `whole`, one for them all."""
-
-    def squares(arrays: list[jax.Array]) -> list[jax.Array]:
-        sums = [
-            _mesh.total(jnp.sum((x * x.conj()).real, axis=range(count, x.ndim)))
-            for x, count in zip(map(widen, arrays), layer_axes)
-        ]
-        return [sum(sums[1:], sums[0])] if whole else sums
-
-    def rescaled() -> list[jax.Array]:
-        peaks = [
-            _mesh.maximum(_numerics.peak(*pair)) for pair in zip(leaves, layer_axes)
-        ]
-        if whole:
-            peaks = [jnp.stack(peaks).max()] * len(leaves)
-        units = list(map(_numerics.normalizer, peaks))
-        scaled = [widen(x) * per_row(unit, x) for x, unit in zip(leaves, units)]
-        return [jnp.sqrt(x) / unit for x, unit in zip(squares(scaled), units)]
-
-    raw = squares(leaves)
-    safe = jnp.stack([_numerics.is_safe_square(x).all() for x in raw]).all()
-    return lax.cond(safe, lambda: list(map(jnp.sqrt, raw)), rescaled)

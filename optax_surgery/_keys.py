@@ -1,14 +1,21 @@
 """Random keys. State holds raw Threefry data, which every serialiser can write."""
 
 import numbers
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.tree_util import GetAttrKey, KeyPath
+
+from optax_surgery import _mesh
 
 Key = int | jax.Array
+State = TypeVar("State", bound=type)
 
 _IMPLEMENTATION = "threefry2x32"
+_KEYED_STATES: set[type] = set()
 
 
 def check(key: Key) -> None:
@@ -54,6 +61,38 @@ def advance(key_data: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the raw data to keep and a typed key to use."""
     kept, used = jax.random.split(typed(key_data))
     return jax.random.key_data(kept), used
+
+
+def keyed_state(cls: State) -> State:
+    """Declares that the `key` of this NamedTuple is a stream of random numbers."""
+    _KEYED_STATES.add(cls)
+    return cls
+
+
+def fold_into_state(state: Any, index: int) -> Any:
+    """A state whose streams of random numbers are particular to `index`."""
+
+    def fold(key_data: jax.Array) -> jax.Array:
+        return jax.random.key_data(jax.random.fold_in(typed(key_data), index))
+
+    def visit(path: KeyPath, node: Any) -> Any:
+        if type(node) in _KEYED_STATES:
+            return node._replace(key=fold(node.key))
+        # A user's own state can't be declared, and may hold a raw key as ours do.
+        is_key = path[-1:] == (GetAttrKey("key"),) and node.dtype == "uint32"
+        return fold(node) if is_key else node
+
+    return jax.tree.map_with_path(
+        visit, state, is_leaf=lambda node: type(node) in _KEYED_STATES
+    )
+
+
+def uniform_like(key: jax.Array, like: jax.Array) -> jax.Array:
+    """Float32 draws, placed as `like` is. In `shard_map`, each part draws its own."""
+    if axes := _mesh.varying(like):
+        key = jax.random.fold_in(key, lax.axis_index(axes))
+    where = _mesh.sharding(like, _mesh.spec(like))
+    return jax.random.uniform(key, like.shape, jnp.float32, out_sharding=where)
 
 
 def ranks(live: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ axis doesn't show at all: the compiler decides, after tracing.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -25,20 +25,6 @@ def mesh_of(x: Any) -> AbstractMesh:
 
 def size(x: Any, axes: Axes) -> int:
     return math.prod(mesh_of(x).shape[axis] for axis in axes)
-
-
-def auto_devices(x: Any) -> int:
-    """Over how many devices the compiler might spread `x` without our seeing it."""
-    mesh = mesh_of(x)
-    # `jit(in_shardings=...)` leaves no mesh in the types.
-    return jax.device_count() if mesh.empty else size(x, mesh.auto_axes)
-
-
-def by_backend(x: Any, *, cpu: Callable[[], Any], default: Callable[[], Any]) -> Any:
-    """Runs `cpu`, which may reshape and slice at will, where `x` is on a lone CPU."""
-    if mesh_of(x).empty and jax.device_count() == 1:
-        return lax.platform_dependent(cpu=cpu, default=default)
-    return default()
 
 
 def spec(x: Any) -> tuple[Axes, ...]:
@@ -88,8 +74,9 @@ def cast(x: jax.Array, mesh: AbstractMesh) -> jax.Array:
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
 
 
-def keep_whole(x: jax.Array, like: Any, dimensions: int) -> jax.Array:
+def replicate_leading(x: jax.Array, dimensions: int, like: Any = None) -> jax.Array:
     """Stops the compiler from dividing leading `dimensions` over the mesh of `like`."""
+    like = x if like is None else like
     mesh = mesh_of(like)
     if mesh.auto_axes and isinstance(x, jax.core.Tracer):
         free = [PartitionSpec.UNCONSTRAINED] * (x.ndim - dimensions)
@@ -112,23 +99,23 @@ def vary(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def total(x: jax.Array) -> jax.Array:
+def psum(x: jax.Array) -> jax.Array:
     """Turns a sum over this device's part of a leaf into the sum over the leaf."""
     return lax.psum(x, varying(x)) if varying(x) else x
 
 
-def maximum(x: jax.Array) -> jax.Array:
+def pmax(x: jax.Array) -> jax.Array:
     return lax.pmax(x, varying(x)) if varying(x) else x
 
 
-def local_part(x: jax.Array, axes: Axes, dimension: int = 0) -> jax.Array:
+def local_shard(x: jax.Array, axes: Axes, dimension: int = 0) -> jax.Array:
     """This device's slice of a dimension, cut over the Manual `axes`."""
     length = x.shape[dimension] // lax.axis_size(axes)
     return lax.dynamic_slice_in_dim(x, lax.axis_index(axes) * length, length, dimension)
 
 
-def gather(x: jax.Array, axes: Axes, dimension: int = 0) -> jax.Array:
-    """Undoes `local_part`."""
+def all_gather(x: jax.Array, axes: Axes, dimension: int = 0) -> jax.Array:
+    """Undoes `local_shard`."""
     return lax.all_gather(
         vary(x, axes), axes, axis=dimension, tiled=True, to="invarying"
     )
@@ -136,18 +123,6 @@ def gather(x: jax.Array, axes: Axes, dimension: int = 0) -> jax.Array:
 
 def gather_rows(x: jax.Array, row_axes: Axes) -> jax.Array:
     """Gives every device all of the leading dimension."""
-    x = gather(x, row_axes) if row_axes else x
+    x = all_gather(x, row_axes) if row_axes else x
     x = reshard(x, [(), *spec(x)[1:]])
-    return keep_whole(x, x, 1)
-
-
-def stacked_zeros(like: jax.Array, rows: int, dtype: jnp.dtype) -> jax.Array:
-    """Zeros of shape `[rows, *like.shape]`, with each row sharded as `like` is."""
-    zeros = zeros_like(like, dtype)
-    stacked = jnp.broadcast_to(zeros, (rows, *zeros.shape))
-    if isinstance(zeros, jax.core.Tracer):
-        return stacked
-    if not isinstance(zeros.sharding, NamedSharding):
-        return stacked
-    where = zeros.sharding
-    return jax.device_put(stacked, where.update(spec=PartitionSpec(None, *where.spec)))
+    return replicate_leading(x, 1)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,17 @@ from optax_surgery._paths import PyTree, names
 _TASK_FIELDS = ("task_weights", "task_norms", "task_cosines", "steps_at_floor")
 _FIELDS = (*_TASK_FIELDS, "magnitude_norms", "direction_norms")
 
+_LOGGED_FIELDS = (*_TASK_FIELDS, "graft_ratio")
+
 Name = tuple[str, ...]
+
+
+class LoggedName(NamedTuple):
+    """The parts of a key that `metrics` returns."""
+
+    place: Name
+    field: str
+    rest: Name
 
 
 def metrics(opt_state: PyTree, *, task_names: Any = None) -> dict[str, Any]:
@@ -60,6 +70,15 @@ def metrics(opt_state: PyTree, *, task_names: Any = None) -> dict[str, Any]:
             key = "/".join((*prefix, *name))
             scalars[key] = value if _arguments.is_traced(value) else float(value)
     return scalars
+
+
+def split_name(key: str) -> LoggedName | None:
+    """The first field counts: what follows is a name, and may hold anything."""
+    parts = tuple(key.split("/"))
+    for i, part in enumerate(parts[:-1]):
+        if part in _LOGGED_FIELDS:
+            return LoggedName(parts[:i], part, parts[i + 1 :])
+    return None
 
 
 def read_fields(opt_state: PyTree) -> dict[tuple[Name, str], dict[Name, Any]]:

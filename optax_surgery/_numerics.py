@@ -7,9 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-# Sums of squares in this range have lost nothing to overflow or underflow.
-_SAFE_SQUARES = (2.0**-64, 2.0**100)
-
 
 def wide(dtype: DTypeLike) -> jnp.dtype:
     """The dtype of running sums: `dtype`, but at least float32."""
@@ -45,10 +42,6 @@ def saturate(x: jax.Array) -> jax.Array:
 def per_row(vector: jax.Array, like: jax.Array) -> jax.Array:
     """Gives `vector` trailing axes, to broadcast along the leading axes of `like`."""
     return jnp.expand_dims(vector, tuple(range(vector.ndim, like.ndim)))
-
-
-def is_safe_square(square: jax.Array) -> jax.Array:
-    return (square > _SAFE_SQUARES[0]) & (square < _SAFE_SQUARES[1])
 
 
 def peak(x: jax.Array, leading_axes: int) -> jax.Array:

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import KeyPath
 
-from optax_surgery import _arguments, _mesh
+from optax_surgery import _arguments, _state
 from optax_surgery._numerics import widen
 from optax_surgery._paths import PyTree, names, refill
 from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import as_update, refill_grads
+from optax_surgery._stacked.trees import as_update, refill_grads
 
 
 def zero_grad_like(grad: PyTree) -> PyTree:
     """Zeros like `grad`, even where it holds an infinity or NaN."""
-    return jax.tree.map(_mesh.zeros_like, grad)
+    return _state.zeros_like(grad)
 
 
 def grad_sum_minibatch(grad: PyTree) -> PyTree:

@@ -36,7 +36,6 @@ _MAX_COLORS = 10  # matplotlib's cycle; more tasks than this are drawn as a heat
 _MAX_LABELS = 60
 _MAX_STEPS = 1000
 _BLANK = "0.7"  # the grey of a cell with no value
-_ANY_FIELD = re.compile(r"(.*?/)??(task_[a-z]+|steps_at_floor|graft_ratio)/(.*)", re.S)
 
 
 def cosine_matrix(
@@ -219,17 +218,19 @@ def _series(
 ) -> tuple[np.ndarray, list[str], np.ndarray]:
     """The steps, the tasks' labels and the field's values, `[tasks, steps]`."""
     columns = _columns(history)
-    # The first field in a key counts: what follows is a name, and may hold anything.
-    matches = filter(None, (_ANY_FIELD.fullmatch(str(key)) for key in columns))
-    found = [match for match in matches if match[2] == field]
+    names = {key: _metrics.split_name(str(key)) for key in columns}
+    found = {key: name for key, name in names.items() if name and name.field == field}
     if not found:
         raise ValueError(
             f"history has no {field}/<task> among its keys {list(columns)[:5]}. Log "
             f"metrics(opt_state) of an optimizer whose state holds {field}."
         )
-    several = len({match[1] for match in found}) > 1
+    several = len({name.place for name in found.values()}) > 1
     rows = _in_order(
-        {((m[1] or "") if several else "") + m[3]: columns[m[0]] for m in found}
+        {
+            "/".join((*(name.place if several else ()), *name.rest)): columns[key]
+            for key, name in found.items()
+        }
     )
     shapes = set(map(np.shape, rows.values()))
     if len(shapes) > 1 or len(shape := shapes.pop()) != 1 or not shape[0]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from optax_surgery import _arguments
@@ -82,11 +83,8 @@ def balancer(
         stepped = BalancerState(weights, learn(state.memory, *vectors))
         numbers = jax.tree.leaves((vectors, stepped))
         finite = jnp.stack([jnp.isfinite(x).all() for x in numbers]).all()
-        return jax.tree.map(
-            lambda new, old: jnp.where(finite, new.astype(old.dtype), old),
-            stepped,
-            state,
-        )
+        stepped = jax.tree.map(lambda new, old: new.astype(old.dtype), stepped, state)
+        return optax.tree.where(finite, stepped, state)
 
     return LossBalancer(init, loss, update)
 

@@ -1,5 +1,7 @@
 """Aligned-MTL: combining gradients after making them orthogonal and equally long."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,24 +36,26 @@ def aligned_mtl(
       Senushkin et al., Independent Component Alignment for Multi-Task Learning, 2023.
     """
     _arguments.choice("scale_mode", scale_mode, ("min", "median", "rmse"))
-    preferred = lift.preference(num_tasks, preference)
-
-    def weigh(tasks: Geometry) -> jax.Array:
-        values, vectors = solvers.spectrum(tasks.cosines)
-        roots, vectors = jnp.sqrt(values[::-1]), vectors[:, ::-1]
-        # Long rows first, and a QR step, keep the small singular values accurate.
-        order = jnp.argsort(-tasks.norms)
-        coordinates = (tasks.norms[:, None] * vectors * roots[None, :])[order]
-        turn, triangle = jnp.linalg.qr(coordinates.T)
-        left, sigma, right = jnp.linalg.svd(triangle.T, full_matrices=False)
-
-        cutoff = jnp.sqrt(tasks.num_live * np.finfo(np.float64).eps) * sigma[0]
-        kept = (roots > 0) & (sigma > cutoff)
-        along = jnp.where(kept, preferred(tasks)[order] @ left, 0)
-        update = _common_value(sigma, kept, scale_mode) * (turn @ (along @ right))
-        return tasks.to_weights(vectors @ divide(update, roots))
-
+    checked = lift.check_preference(num_tasks, preference)
+    weigh = functools.partial(_weigh, preference=checked, scale_mode=scale_mode)
     return lift.stateless(num_tasks, weigh)
+
+
+@jax.jit(static_argnames="scale_mode")
+def _weigh(tasks: Geometry, preference: jax.Array | None, scale_mode: str) -> jax.Array:
+    values, vectors = solvers.spectrum(tasks.cosines)
+    roots, vectors = jnp.sqrt(values[::-1]), vectors[:, ::-1]
+    # Long rows first, and a QR step, keep the small singular values accurate.
+    order = jnp.argsort(-tasks.relative_norms)
+    coordinates = (tasks.relative_norms[:, None] * vectors * roots[None, :])[order]
+    turn, triangle = jnp.linalg.qr(coordinates.T)
+    left, sigma, right = jnp.linalg.svd(triangle.T, full_matrices=False)
+
+    cutoff = jnp.sqrt(tasks.num_live * np.finfo(np.float64).eps) * sigma[0]
+    kept = (roots > 0) & (sigma > cutoff)
+    along = jnp.where(kept, lift.preferred(tasks, preference)[order] @ left, 0)
+    update = _common_value(sigma, kept, scale_mode) * (turn @ (along @ right))
+    return tasks.to_weights(vectors @ divide(update, roots))
 
 
 def _common_value(sigma: jax.Array, kept: jax.Array, scale_mode: str) -> jax.Array:

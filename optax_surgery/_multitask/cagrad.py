@@ -1,5 +1,6 @@
 """Conflict-averse gradient descent."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -37,15 +38,16 @@ def cagrad(num_tasks: int, *, c: _arguments.Scalar = 0.4) -> lift.Aggregator:
       Liu et al., Conflict-Averse Gradient Descent for Multi-task Learning, 2021.
     """
     _arguments.number("c", c, minimum=0)
+    return lift.stateless(num_tasks, functools.partial(_weigh, c=c))
 
-    def weigh(tasks: Geometry) -> jax.Array:
-        mean = tasks.mean_weights * tasks.norms
-        overlaps = tasks.cosines @ mean
-        radius = jnp.asarray(c, mean.dtype) * jnp.sqrt(jnp.maximum(mean @ overlaps, 0))
-        move = _best_move(tasks, divide(overlaps, radius))
-        return tasks.mean_weights + tasks.to_weights(radius * move)
 
-    return lift.stateless(num_tasks, weigh)
+@jax.jit
+def _weigh(tasks: Geometry, c: jax.Array) -> jax.Array:
+    mean = tasks.mean_weights * tasks.relative_norms
+    overlaps = tasks.cosines @ mean
+    radius = jnp.asarray(c, mean.dtype) * jnp.sqrt(jnp.maximum(mean @ overlaps, 0))
+    move = _best_move(tasks, divide(overlaps, radius))
+    return tasks.mean_weights + tasks.to_weights(radius * move)
 
 
 def _best_move(tasks: Geometry, overlaps: jax.Array) -> jax.Array:
@@ -54,8 +56,10 @@ def _best_move(tasks: Geometry, overlaps: jax.Array) -> jax.Array:
     The shortest z that brings every task to a given level grows convexly with the
     level. Newton's method, from above, finds the level at which its length is 1.
     """
-    present = tasks.norms > 0
-    rates = divide(jnp.min(jnp.where(present, tasks.norms, 1)), tasks.norms)
+    present = tasks.relative_norms > 0
+    rates = divide(
+        jnp.min(jnp.where(present, tasks.relative_norms, 1)), tasks.relative_norms
+    )
     tolerance = 16 * solvers.epsilon(rates)
 
     def step(search: _Search) -> _Search:

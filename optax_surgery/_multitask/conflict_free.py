@@ -1,5 +1,7 @@
 """ConFIG: conflict-free inverse gradients."""
 
+import functools
+
 import jax
 
 from optax_surgery import _arguments
@@ -26,13 +28,14 @@ def conflict_free(
       Liu et al., ConFIG: Towards Conflict-free Training of Physics Informed Neural
       Networks, 2025.
     """
-    preferred = lift.preference(num_tasks, preference)
+    checked = lift.check_preference(num_tasks, preference)
+    return lift.stateless(num_tasks, functools.partial(_weigh, preference=checked))
 
-    def weigh(tasks: Geometry) -> jax.Array:
-        target = preferred(tasks)
-        lengths = solvers.pseudo_solve(tasks.cosines, divide(target, target.max()))
-        overlaps = tasks.cosines @ lengths
-        stretch = divide(tasks.norms @ overlaps, lengths @ overlaps)
-        return tasks.to_weights(lengths * stretch)
 
-    return lift.stateless(num_tasks, weigh)
+@jax.jit
+def _weigh(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
+    target = lift.preferred(tasks, preference)
+    lengths = solvers.pseudo_solve(tasks.cosines, divide(target, target.max()))
+    overlaps = tasks.cosines @ lengths
+    stretch = divide(tasks.relative_norms @ overlaps, lengths @ overlaps)
+    return tasks.to_weights(lengths * stretch)

@@ -1,5 +1,6 @@
 """Smoothing of any method's weights over time."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,8 @@ from optax_surgery import _arguments
 from optax_surgery._multitask import lift
 from optax_surgery._numerics import saturate
 from optax_surgery._paths import PyTree
-from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import as_update
+from optax_surgery._stacked.geometry import Geometry
+from optax_surgery._stacked.rows import Rows
 
 
 class CRMOGMState(NamedTuple):
@@ -54,22 +55,43 @@ def crmogm(
             state, jnp.zeros_like(weights), jnp.zeros(len(weights), bool)
         )
 
-    def update(
+    def smoothed(weigh: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(tasks: Geometry | Rows, state: CRMOGMState, extra: Any) -> Any:
+            _, inner_state = weigh(tasks, state.inner_state, extra)
+            return _smooth(state, inner_state, tasks.live, alpha)
+
+        return wrapped
+
+    own = lift.stages_of(inner)
+    if own and own.rule:
+        stages = lift.Stages.from_rule(own.num_tasks, smoothed(own.rule), own.can_vmap)
+        return lift.aggregator(init, stages)
+    if own and own.weigh:
+        stages = lift.Stages.from_weights(own.num_tasks, smoothed(own.weigh))
+        return lift.aggregator(init, stages)
+
+    def around_any(
         updates: PyTree, state: CRMOGMState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, CRMOGMState]:
-        # Under `jit` the inner update is never computed, only its weights.
-        _, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
-        rows = read_rows(updates, params, row_mask=extra_args.get("row_mask"))
-        fresh, past = inner_state.task_weights, state.smoothed_weights
-        blend = saturate(alpha * past + (1 - alpha) * fresh)
-        weights = jnp.where(rows.live, jnp.where(state.started, blend, fresh), 0)
-        learns = rows.live & jnp.isfinite(fresh).all()
-        new_state = CRMOGMState(
-            inner_state._replace(task_weights=weights),
-            jnp.where(learns, weights, past),
-            state.started | learns,
+        """A user's own transformation gives its weights only through its state."""
+        weigh = smoothed(
+            lambda _, x, __: inner.update(updates, x, params, **extra_args)
         )
-        update = as_update(rows.combine(weights), updates, params)
-        return update, rows.undivided(lift.conform(new_state, state))
+        tx = lift.aggregator(init, lift.Stages.from_weights(None, weigh))
+        return tx.update(updates, state, params, **extra_args)
 
-    return lift.Aggregator(init, update)
+    return lift.Aggregator(init, around_any)
+
+
+def _smooth(
+    state: CRMOGMState, inner_state: Any, live: jax.Array, alpha: _arguments.Scalar
+) -> tuple[lift.Weights, CRMOGMState]:
+    fresh, past = inner_state.task_weights, state.smoothed_weights
+    blend = saturate(alpha * past + (1 - alpha) * fresh)
+    weights = jnp.where(live, jnp.where(state.started, blend, fresh), 0)
+    learns = live & jnp.isfinite(fresh).all()
+    return lift.Weights(weights), CRMOGMState(
+        inner_state._replace(task_weights=weights),
+        jnp.where(learns, weights, past),
+        state.started | learns,
+    )

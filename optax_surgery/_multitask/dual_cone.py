@@ -1,5 +1,7 @@
 """Projections on the cone of directions that conflict with no task."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -27,18 +29,21 @@ def upgrad(
     References:
       Quinton and Rey, Jacobian Descent for Multi-Objective Optimization, 2024.
     """
-    preferred = lift.preference(num_tasks, preference)
+    checked = lift.check_preference(num_tasks, preference)
+    return lift.stateless(
+        num_tasks, functools.partial(_project_each, preference=checked)
+    )
 
-    def weigh(tasks: Geometry) -> jax.Array:
-        weights = preferred(tasks)
-        added = lax.map(
-            lambda unit: solvers.project_on_cone(tasks.cosines, unit),
-            jnp.eye(num_tasks, dtype=weights.dtype),
-            batch_size=_batch_size(num_tasks),
-        )
-        return weights + tasks.to_weights((weights * tasks.norms) @ added)
 
-    return lift.stateless(num_tasks, weigh)
+@jax.jit
+def _project_each(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
+    weights = lift.preferred(tasks, preference)
+    added = lax.map(
+        lambda unit: solvers.project_on_cone(tasks.cosines, unit),
+        jnp.eye(len(weights), dtype=weights.dtype),
+        batch_size=_batch_size(len(weights)),
+    )
+    return weights + tasks.to_weights((weights * tasks.relative_norms) @ added)
 
 
 def dualproj(
@@ -56,14 +61,17 @@ def dualproj(
     References:
       Lopez-Paz and Ranzato, Gradient Episodic Memory for Continual Learning, 2017.
     """
-    preferred = lift.preference(num_tasks, preference)
+    checked = lift.check_preference(num_tasks, preference)
+    return lift.stateless(
+        num_tasks, functools.partial(_project_sum, preference=checked)
+    )
 
-    def weigh(tasks: Geometry) -> jax.Array:
-        weights = preferred(tasks)
-        added = solvers.project_on_cone(tasks.cosines, weights * tasks.norms)
-        return weights + tasks.to_weights(added)
 
-    return lift.stateless(num_tasks, weigh)
+@jax.jit
+def _project_sum(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
+    weights = lift.preferred(tasks, preference)
+    added = solvers.project_on_cone(tasks.cosines, weights * tasks.relative_norms)
+    return weights + tasks.to_weights(added)
 
 
 def _batch_size(num_tasks: int) -> int:

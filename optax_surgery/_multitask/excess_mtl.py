@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_surgery import _arguments, _mesh
+from optax_surgery import _arguments, _state
 from optax_surgery._multitask import lift
+from optax_surgery._norms import sum_within_rows
 from optax_surgery._numerics import divide, per_row, real_dtype, widen
 from optax_surgery._paths import PyTree, refill, unboxed
 from optax_surgery._stacked.rows import Rows
+from optax_surgery._stacked.stored import StoredRows
 
 
 class ExcessMTLState(NamedTuple):
@@ -48,44 +50,49 @@ def excess_mtl(
             jnp.zeros(count, lift.state_dtype(params)) for _ in range(3)
         )
         roots = jax.tree.map(
-            lambda x: _mesh.stacked_zeros(x, count, real_dtype([x])), unboxed(params)
+            lambda x: _state.stacked_zeros(x, count, real_dtype([x])), unboxed(params)
         )
         return ExcessMTLState(
             weights, logits, roots, baseline, jnp.zeros(count, "int32")
         )
 
-    def step(rows: Rows, state: ExcessMTLState) -> Any:
-        sizes = [jnp.abs(widen(x)) for x in rows.arrays()]
-        old_roots = jax.tree.leaves(state.root_sum_squares)
-        sizes = list(map(_mesh.place_like, sizes, old_roots))
-        roots = list(map(jnp.hypot, old_roots, sizes))
-        risks = sum(
-            _mesh.total(jnp.sum(size * divide(size, root), axis=range(1, size.ndim)))
-            for size, root in zip(sizes, roots)
-        )
-        finite = jnp.all(jnp.isfinite(risks) | ~rows.live)
-        learns = rows.live & finite
+    def weigh(rows: Rows, state: ExcessMTLState, _: lift.ExtraArgs) -> Any:
+        state = _learn(rows.stored(), state, step_size, warmup)
+        return lift.Weights(state.task_weights), state
 
-        steps, baseline = state.steps + learns, state.baseline_risks
-        warming = steps <= warmup
-        baseline = jnp.where(
-            learns & warming,
-            baseline + divide(risks - baseline, steps),
-            jnp.where(learns & (baseline == 0), risks, baseline),
-        )
-        moves = learns & ~warming
-        gains = jnp.where(moves, step_size * divide(risks, baseline), 0)
-        # Centred, so that a masked task's share of the weight stays where it was.
-        logits = state.logits + jnp.where(
-            moves, gains - divide(gains.sum(), moves.sum()), 0
-        )
-        logits = jnp.where(jnp.isfinite(logits).all(), logits, state.logits)
+    return lift.aggregator(init, lift.Stages.from_weights(count, weigh))
 
-        weights = jnp.where(finite, jax.nn.softmax(logits, where=rows.live), jnp.nan)
-        roots = [jnp.where(per_row(learns, a), a, b) for a, b in zip(roots, old_roots)]
-        roots = refill(state.root_sum_squares, roots)
-        return rows.combine(weights), ExcessMTLState(
-            weights, logits, roots, baseline, steps
-        )
 
-    return lift.aggregator(count, init, step)
+@jax.jit
+def _learn(
+    rows: StoredRows, state: ExcessMTLState, step_size: jax.Array, warmup: int
+) -> ExcessMTLState:
+    sizes = [jnp.abs(widen(x)) for x in rows.arrays()]
+    old_roots = jax.tree.leaves(state.root_sum_squares)
+    sizes = _state.cast_like(sizes, old_roots)
+    roots = list(map(jnp.hypot, old_roots, sizes))
+    risks = sum(
+        sum_within_rows(size * divide(size, root)) for size, root in zip(sizes, roots)
+    )
+    finite = jnp.all(jnp.isfinite(risks) | ~rows.live)
+    learns = rows.live & finite
+
+    steps, baseline = state.steps + learns, state.baseline_risks
+    warming = steps <= warmup
+    baseline = jnp.where(
+        learns & warming,
+        baseline + divide(risks - baseline, steps),
+        jnp.where(learns & (baseline == 0), risks, baseline),
+    )
+    moves = learns & ~warming
+    gains = jnp.where(moves, step_size * divide(risks, baseline), 0)
+    # Centred, so that a masked task's share of the weight stays where it was.
+    logits = state.logits + jnp.where(
+        moves, gains - divide(gains.sum(), moves.sum()), 0
+    )
+    logits = jnp.where(jnp.isfinite(logits).all(), logits, state.logits)
+
+    weights = jnp.where(finite, jax.nn.softmax(logits, where=rows.live), jnp.nan)
+    roots = [jnp.where(per_row(learns, a), a, b) for a, b in zip(roots, old_roots)]
+    roots = refill(state.root_sum_squares, roots)
+    return rows.replicate(ExcessMTLState(weights, logits, roots, baseline, steps))

@@ -1,5 +1,6 @@
 """Alpha-fair allocation of the update between tasks, and Nash bargaining."""
 
+import functools
 from typing import Any
 
 import jax
@@ -33,14 +34,15 @@ def fairgrad(num_tasks: int, *, alpha: _arguments.Scalar = 1.0) -> lift.Aggregat
       Ban and Ji, Fair Resource Allocation in Multi-Task Learning, 2024.
     """
     _arguments.number("alpha", alpha, minimum=0)
+    return lift.stateful(num_tasks, functools.partial(_allocate, alpha=alpha))
 
-    def solve(tasks: Geometry, _: None) -> lift.Solution:
-        value = jnp.asarray(alpha, tasks.norms.dtype)
-        weights, gain = _fair_weights(tasks, jnp.where(value == 0, 1, value))
-        weights = jnp.where(value == 0, tasks.mean_weights, weights)
-        return lift.Solution(weights, gain=jnp.where(value == 0, 1, gain))
 
-    return lift.stateful(num_tasks, solve)
+@jax.jit
+def _allocate(tasks: Geometry, _: None, alpha: jax.Array) -> lift.Solution:
+    value = jnp.asarray(alpha, tasks.dtype)
+    weights, gain = _fair_weights(tasks, jnp.where(value == 0, 1, value))
+    weights = jnp.where(value == 0, tasks.mean_weights, weights)
+    return lift.Solution(weights, gain=jnp.where(value == 0, 1, gain))
 
 
 def nash_mtl(
@@ -62,24 +64,25 @@ def nash_mtl(
     """
     if max_norm is not None:
         _arguments.number("max_norm", max_norm, above=0)
+    return lift.stateful(num_tasks, functools.partial(_bargain, max_norm=max_norm))
 
-    def solve(tasks: Geometry, _: None) -> lift.Solution:
-        weights, gain = _fair_weights(tasks, jnp.ones((), tasks.norms.dtype))
-        if max_norm is not None:
-            lengths = weights * tasks.stats.norms
-            norm = jnp.sqrt(jnp.maximum(lengths @ tasks.cosines @ lengths, 0))
-            gain = jnp.minimum(gain, divide(max_norm, norm, otherwise=jnp.inf))
-        return lift.Solution(weights, gain=gain)
 
-    return lift.stateful(num_tasks, solve)
+@jax.jit
+def _bargain(tasks: Geometry, _: None, max_norm: jax.Array | None) -> lift.Solution:
+    weights, gain = _fair_weights(tasks, jnp.ones((), tasks.dtype))
+    if max_norm is not None:
+        lengths = weights * tasks.stats.norms
+        norm = jnp.sqrt(jnp.maximum(lengths @ tasks.cosines @ lengths, 0))
+        gain = jnp.minimum(gain, divide(max_norm, norm, otherwise=jnp.inf))
+    return lift.Solution(weights, gain=gain)
 
 
 def _fair_weights(tasks: Geometry, alpha: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns weights that take lengths of at most 1, and the gain that they need."""
-    present = tasks.norms > 0
+    present = tasks.relative_norms > 0
     exponent = (1 - alpha) / (1 + alpha)
     # The length that each task would take if it were orthogonal to the rest.
-    log_alone = exponent * jnp.log(jnp.where(present, tasks.norms, 1))
+    log_alone = exponent * jnp.log(jnp.where(present, tasks.relative_norms, 1))
     shift = jnp.where(present, log_alone, -jnp.inf).max()
     shift = jnp.where(present.any(), shift, 0)
     alone = jnp.where(present, jnp.exp(log_alone - shift), 1)

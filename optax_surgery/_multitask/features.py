@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_surgery import _arguments, _mesh
+from optax_surgery import _arguments, _state
 from optax_surgery._multitask import lift
 from optax_surgery._paths import PyTree
 from optax_surgery._stacked import autodiff
+from optax_surgery._stacked.reading import read_mask
 
 
 class FeatureSurgery(NamedTuple):
@@ -78,7 +79,7 @@ def feature_surgery(
     def init(params: PyTree, *args: Any) -> Any:
         # Zeros, since the state may be shaped and sharded like the features.
         floats = jax.eval_shape(lambda: run_trunk(params, args)[0])
-        return inner.init(jax.tree.map(_mesh.zeros_like, floats))
+        return inner.init(_state.zeros_like(floats))
 
     def value_and_grad(
         params: PyTree, state: Any, *args: Any, **extra_args: Any
@@ -123,10 +124,9 @@ def _is_float(x: Any) -> bool:
 
 
 def _live(losses: Any, extra_args: dict[str, Any]) -> jax.Array:
-    count, mask = autodiff.count_tasks(losses), extra_args.get("row_mask")
-    if mask is None:
-        return jnp.ones(count, bool)
-    return _mesh.replicate(_arguments.vector("row_mask", mask, count))
+    count = autodiff.count_tasks(losses)
+    mask = read_mask(extra_args.get("row_mask"), count)
+    return jnp.ones(count, bool) if mask is None else mask
 
 
 def _pull_together(pullback: Any, losses: Any, extra_args: dict[str, Any]) -> Any:

@@ -1,20 +1,19 @@
 """Gradient sign dropout."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from optax_surgery import _arguments, _keys, _mesh
+from optax_surgery import _arguments, _keys
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.coordinatewise import on_real_parts
-from optax_surgery._stacked.dense import Dense
 from optax_surgery._stacked.rows import Rows
+from optax_surgery._stacked.stored import StoredRows
 
 
+@_keys.keyed_state
 class GradDropState(NamedTuple):
     key: jax.Array
 
@@ -44,29 +43,30 @@ def graddrop(
     leaks = _arguments.per_task("leak", leak, count, shared=True, minimum=0, maximum=1)
     _keys.check(key)
 
-    def drop(x: jax.Array, key: jax.Array, rows: Rows) -> jax.Array:
-        leaked = jnp.asarray(leaks, x.dtype)
-        signed = [Dense(jnp.maximum(x, 0)), Dense(jnp.minimum(x, 0))]
-        parts = dataclasses.replace(rows, leaves=[*signed, Dense(x)])
-        up, down, _ = parts.combine(jnp.ones(count))
-        if axes := _mesh.varying(up):
-            key = jax.random.fold_in(key, lax.axis_index(axes))
-        where = _mesh.sharding(up, _mesh.spec(up))
-        draw = jax.random.uniform(key, up.shape, jnp.float32, out_sharding=where)
+    def step(rows: Rows, state: GradDropState, _: lift.ExtraArgs) -> Any:
+        return _step(rows.stored(), state, leaks)
+
+    stages = lift.Stages(count, step)
+    return lift.aggregator(lambda _: GradDropState(_keys.data(key)), stages)
+
+
+@jax.jit
+def _step(rows: StoredRows, state: GradDropState, leaks: jax.Array) -> Any:
+    def drop(x: jax.Array, key: jax.Array) -> jax.Array:
+        leaked = leaks.astype(x.dtype)
+        signed = rows.with_arrays([jnp.maximum(x, 0), jnp.minimum(x, 0)])
+        up, down = signed.combine(jnp.ones(rows.count))
+        draw = _keys.uniform_like(key, up)
         positive = draw * -down < (1 - draw) * up
-        kept = jnp.where(positive, *parts.combine(1 - leaked)[:2])
+        kept = jnp.where(positive, *signed.combine(1 - leaked))
         # The leaked sum also carries any NaN, whichever sign is kept.
-        return kept + parts.combine(leaked)[2]
+        return kept + rows.with_arrays([x]).combine(leaked)[0]
 
-    def step(rows: Rows, state: GradDropState) -> Any:
-        kept, used = _keys.advance(state.key)
-        vector = [
-            on_real_parts(
-                functools.partial(drop, key=jax.random.fold_in(used, i), rows=rows),
-                leaf.to_array(),
-            )
-            for i, leaf in enumerate(rows.leaves)
-        ]
-        return vector, GradDropState(kept)
-
-    return lift.aggregator(count, lambda _: GradDropState(_keys.data(key)), step)
+    kept, used = _keys.advance(state.key)
+    vector = [
+        on_real_parts(
+            functools.partial(drop, key=jax.random.fold_in(used, i)), leaf.to_array()
+        )
+        for i, leaf in enumerate(rows.leaves)
+    ]
+    return vector, GradDropState(kept)

@@ -1,5 +1,6 @@
 """GradNorm: learned weights that even out the tasks' training rates."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -48,26 +49,31 @@ def gradnorm(
     def init(dtype: jnp.dtype) -> GradNormMemory:
         return GradNormMemory(jnp.ones(num_tasks, dtype), jnp.zeros(num_tasks, dtype))
 
-    def solve(
-        tasks: Geometry, memory: GradNormMemory, losses: jax.Array
-    ) -> lift.Solution:
-        live, weights = tasks.live, memory.learned_weights
-
-        def relative(values: jax.Array) -> jax.Array:
-            return divide(values, jnp.mean(values, where=live), otherwise=1)
-
-        usable = live & jnp.isfinite(losses) & (losses >= 0)
-        first = jnp.where(
-            usable & (memory.first_losses == 0), losses, memory.first_losses
-        )
-        norms = relative(tasks.norms)
-        target = jnp.mean(weights * norms, where=live)
-        target *= relative(divide(losses, first)) ** alpha
-        stepped = weights - learning_rate * jnp.sign(weights * norms - target) * norms
-        stepped = jnp.maximum(stepped, weights / 2)
-        stepped *= jnp.sum(weights, where=live) / jnp.sum(stepped, where=live)
-        learns = jnp.all((usable & (first > 0) & jnp.isfinite(stepped)) | ~live)
-        learned = jnp.where(learns & live, stepped, weights)
-        return lift.Solution(weights, GradNormMemory(learned, first))
-
+    solve = functools.partial(_solve, alpha=alpha, learning_rate=learning_rate)
     return lift.stateful(num_tasks, solve, init, needs_losses=True)
+
+
+@jax.jit
+def _solve(
+    tasks: Geometry,
+    memory: GradNormMemory,
+    losses: jax.Array,
+    alpha: jax.Array,
+    learning_rate: jax.Array,
+) -> lift.Solution:
+    live, weights = tasks.live, memory.learned_weights
+
+    def relative(values: jax.Array) -> jax.Array:
+        return divide(values, jnp.mean(values, where=live), otherwise=1)
+
+    usable = live & jnp.isfinite(losses) & (losses >= 0)
+    first = jnp.where(usable & (memory.first_losses == 0), losses, memory.first_losses)
+    norms = relative(tasks.relative_norms)
+    target = jnp.mean(weights * norms, where=live)
+    target *= relative(divide(losses, first)) ** alpha
+    stepped = weights - learning_rate * jnp.sign(weights * norms - target) * norms
+    stepped = jnp.maximum(stepped, weights / 2)
+    stepped *= jnp.sum(weights, where=live) / jnp.sum(stepped, where=live)
+    learns = jnp.all((usable & (first > 0) & jnp.isfinite(stepped)) | ~live)
+    learned = jnp.where(learns & live, stepped, weights)
+    return lift.Solution(weights, GradNormMemory(learned, first))

@@ -1,5 +1,6 @@
 """Gradient vaccine."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ _MAX_TARGET = 1 - 1e-5
 _MAX_GROWTH = 1e6
 
 
+@_keys.keyed_state
 class GradVacMemory(NamedTuple):
     target_cosines: jax.Array
     key: jax.Array
@@ -47,21 +49,24 @@ def gradvac(
     def init(dtype: jnp.dtype) -> GradVacMemory:
         return GradVacMemory(jnp.zeros((num_tasks, num_tasks), dtype), _keys.data(key))
 
-    def solve(tasks: Geometry, memory: GradVacMemory) -> lift.Solution:
-        kept, used = _keys.advance(memory.key)
-        targets = memory.target_cosines.astype(tasks.norms.dtype)
-        added, seen = jax.vmap(_vaccinate, (None, 0, 0, 0))(
-            tasks.cosines,
-            jnp.arange(num_tasks),
-            random_orders(used, tasks.live),
-            targets,
-        )
-        met = jnp.outer(tasks.live, tasks.live) & ~jnp.eye(num_tasks, dtype=bool)
-        targets = jnp.where(met, targets + beta * (seen - targets), targets)
-        weights = 1 + tasks.to_weights(tasks.norms @ added)
-        return lift.Solution(weights, GradVacMemory(targets, kept))
+    return lift.stateful(num_tasks, functools.partial(_solve, beta=beta), init)
 
-    return lift.stateful(num_tasks, solve, init)
+
+@jax.jit
+def _solve(tasks: Geometry, memory: GradVacMemory, beta: jax.Array) -> lift.Solution:
+    num_tasks = len(tasks.live)
+    kept, used = _keys.advance(memory.key)
+    targets = memory.target_cosines.astype(tasks.dtype)
+    added, seen = jax.vmap(_vaccinate, (None, 0, 0, 0))(
+        tasks.cosines,
+        jnp.arange(num_tasks),
+        random_orders(used, tasks.live),
+        targets,
+    )
+    met = jnp.outer(tasks.live, tasks.live) & ~jnp.eye(num_tasks, dtype=bool)
+    targets = jnp.where(met, targets + beta * (seen - targets), targets)
+    weights = 1 + tasks.to_weights(tasks.relative_norms @ added)
+    return lift.Solution(weights, GradVacMemory(targets, kept))
 
 
 def _vaccinate(

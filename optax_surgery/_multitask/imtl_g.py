@@ -19,12 +19,13 @@ def imtl_g(num_tasks: int) -> lift.Aggregator:
     References:
       Liu et al., Towards Impartial Multi-task Learning, 2021.
     """
+    return lift.stateless(num_tasks, _weigh)
 
-    def weigh(tasks: Geometry) -> jax.Array:
-        lengths = solvers.pseudo_solve(tasks.cosines, jnp.diag(tasks.cosines))
-        weights = tasks.to_weights(lengths)
-        total = weights.sum()
-        noise = 8 * solvers.epsilon(weights) * jnp.abs(weights).sum()
-        return divide(weights, jnp.where(jnp.abs(total) > noise, total, 0))
 
-    return lift.stateless(num_tasks, weigh)
+@jax.jit
+def _weigh(tasks: Geometry) -> jax.Array:
+    lengths = solvers.pseudo_solve(tasks.cosines, jnp.diag(tasks.cosines))
+    weights = tasks.to_weights(lengths)
+    total = weights.sum()
+    noise = 8 * solvers.epsilon(weights) * jnp.abs(weights).sum()
+    return divide(weights, jnp.where(jnp.abs(total) > noise, total, 0))

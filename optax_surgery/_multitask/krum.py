@@ -1,5 +1,8 @@
 """Krum: choosing the rows that lie closest to the others."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 
 from optax_surgery import _arguments
@@ -35,23 +38,29 @@ def krum(
             f"num_tasks must be at least num_byzantine + 3 = {byzantine + 3} and "
             f"num_selected = {selected}, got {count}. Lower them, or add rows."
         )
-
-    def solve(tasks: Geometry, _: None) -> lift.Solution:
-        sound = tasks.live & ~tasks.broken
-        # In units of a typical norm, so that a huge outlier can't round the rest to 0.
-        nonzero = jnp.sort(jnp.where(tasks.norms > 0, tasks.norms, 1))
-        norms = tasks.norms / nonzero[jnp.maximum(jnp.sum(tasks.norms > 0) - 1, 0) // 2]
-        distances = (norms[:, None] - norms[None, :]) ** 2
-        distances += 2 * saturate(jnp.outer(norms, norms)) * (1 - tasks.cosines)
-        others = sound[None, :] & ~jnp.eye(count, dtype=bool)
-        distances = jnp.where(others & ~jnp.isnan(distances), distances, jnp.inf)
-
-        neighbours = jnp.maximum(tasks.live.sum() - byzantine - 2, 1)
-        nearest = (jnp.arange(count) < neighbours)[None, :]
-        scores = jnp.sum(jnp.sort(distances, axis=1), axis=1, where=nearest)
-        order = jnp.lexsort((scores, ~sound, ~tasks.live))
-        chosen = tasks.live & (jnp.argsort(order) < selected)
-        chosen |= tasks.broken & (tasks.broken.sum() > byzantine)
-        return lift.Solution(divide(chosen.astype(norms.dtype), chosen.sum()))
-
+    solve = functools.partial(_solve, byzantine=byzantine, selected=selected)
     return lift.stateful(count, solve, outvotes_nan=True)
+
+
+@jax.jit
+def _solve(tasks: Geometry, _: None, byzantine: int, selected: int) -> lift.Solution:
+    count = len(tasks.live)
+    sound = tasks.live & ~tasks.broken
+    # In units of a typical norm, so that a huge outlier can't round the rest to 0.
+    nonzero = jnp.sort(jnp.where(tasks.relative_norms > 0, tasks.relative_norms, 1))
+    norms = (
+        tasks.relative_norms
+        / nonzero[jnp.maximum(jnp.sum(tasks.relative_norms > 0) - 1, 0) // 2]
+    )
+    distances = (norms[:, None] - norms[None, :]) ** 2
+    distances += 2 * saturate(jnp.outer(norms, norms)) * (1 - tasks.cosines)
+    others = sound[None, :] & ~jnp.eye(count, dtype=bool)
+    distances = jnp.where(others & ~jnp.isnan(distances), distances, jnp.inf)
+
+    neighbours = jnp.maximum(tasks.live.sum() - byzantine - 2, 1)
+    nearest = (jnp.arange(count) < neighbours)[None, :]
+    scores = jnp.sum(jnp.sort(distances, axis=1), axis=1, where=nearest)
+    order = jnp.lexsort((scores, ~sound, ~tasks.live))
+    chosen = tasks.live & (jnp.argsort(order) < selected)
+    chosen |= tasks.broken & (tasks.broken.sum() > byzantine)
+    return lift.Solution(divide(chosen.astype(norms.dtype), chosen.sum()))

@@ -2,8 +2,14 @@
 
 The rules that every aggregator keeps live here: checking the input, `row_mask`, NaN,
 scale, dtypes and diagnostics. A method supplies only its maths.
+
+Nothing here is put under `jit` by a factory, since `optax.inject_hyperparams` calls the
+factory at every step. A method jits a module-level function, and binds its options.
 """
 
+import dataclasses
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,13 +17,104 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery import _arguments, _mesh, _numerics
+from optax_surgery import _arguments, _numerics, _state
 from optax_surgery._paths import PyTree
 from optax_surgery._stacked.geometry import Geometry, measure
-from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import Rows, as_update
+from optax_surgery._stacked.reading import read_losses, read_rows
+from optax_surgery._stacked.rows import Rows, Vector
+from optax_surgery._stacked.trees import as_update
 
 Aggregator: TypeAlias = optax.GradientTransformationExtraArgs
+Init = Callable[[PyTree], Any]
+ExtraArgs = dict[str, Any]
+
+
+class Weights(NamedTuple):
+    """The update is `gain` times the weighted sum of the rows.
+
+    Attributes:
+      values: A weight for each row.
+      gain: For methods whose weights would overflow where their update doesn't.
+      kept: The rows to sum, for methods that leave out some that count.
+    """
+
+    values: jax.Array
+    gain: jax.Array | None = None
+    kept: jax.Array | None = None
+
+    def apply(self, rows: Rows) -> Vector:
+        rows = rows if self.kept is None else rows.masked(self.kept)
+        vector = rows.combine(self.values)
+        if self.gain is None:
+            return vector
+        return [part * self.gain.astype(part.dtype) for part in vector]
+
+
+Step = Callable[[Rows, Any, ExtraArgs], tuple[Vector, Any]]
+Weigh = Callable[[Rows, Any, ExtraArgs], tuple[Weights, Any]]
+Rule = Callable[[Geometry, Any, ExtraArgs], tuple[Weights, Any]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stages:
+    """The parts of an aggregator's `update` that a wrapper may run in its place.
+
+    Attributes:
+      num_tasks: The number of rows, if that is fixed.
+      step: Takes rows that are already read.
+      weigh: Stops at the weights, for a method that weights whole rows.
+      rule: Needs no rows, for a method that gets its weights from the Gram matrix.
+      can_vmap: False if `rule` runs a user's code, which may not allow it.
+    """
+
+    num_tasks: int | None
+    step: Step
+    weigh: Weigh | None = None
+    rule: Rule | None = None
+    can_vmap: bool = True
+
+    def run(self, rows: Rows, state: Any, extra_args: ExtraArgs) -> tuple[Vector, Any]:
+        vector, new_state = self.step(rows, state, extra_args)
+        return vector, rows.replicate(_state.cast_like(new_state, state))
+
+    @classmethod
+    def from_weights(cls, num_tasks: int | None, weigh: Weigh) -> "Stages":
+        def step(rows: Rows, state: Any, extra_args: ExtraArgs) -> Any:
+            weights, state = weigh(rows, state, extra_args)
+            return weights.apply(rows), state
+
+        return cls(num_tasks, step, weigh)
+
+    @classmethod
+    def from_rule(cls, num_tasks: int | None, rule: Rule, can_vmap: bool) -> "Stages":
+        stages = cls.from_weights(num_tasks, lambda rows, *x: rule(measure(rows), *x))
+        return dataclasses.replace(stages, rule=rule, can_vmap=can_vmap)
+
+
+# Not an attribute of `update`, which `functools.wraps` would copy to a user's wrapper.
+_STAGES: weakref.WeakKeyDictionary[Any, Stages] = weakref.WeakKeyDictionary()
+
+
+def aggregator(init: Init, stages: Stages) -> Aggregator:
+    def update(
+        updates: PyTree,
+        state: Any,
+        params: PyTree = None,
+        *,
+        row_mask: Any = None,
+        **extra_args: Any,
+    ) -> tuple[PyTree, Any]:
+        rows = read_rows(updates, params, num_tasks=stages.num_tasks, row_mask=row_mask)
+        vector, state = stages.run(rows, state, extra_args)
+        return as_update(vector, updates, params), state
+
+    _STAGES[update] = stages
+    return Aggregator(init, update)
+
+
+def stages_of(tx: Aggregator) -> Stages | None:
+    """None unless the `update` of `tx` is one that `aggregator` made."""
+    return _STAGES.get(tx.update) if isinstance(tx.update, types.FunctionType) else None
 
 
 class GramState(NamedTuple):
@@ -30,50 +127,20 @@ class GramState(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """The update is `gain * combine(grads, weights)`.
-
-    `gain` is for methods whose weights would overflow where their update doesn't.
-    """
+    """What a Gram-based method works out. `gain` is as in `Weights`."""
 
     weights: jax.Array
     memory: Any = None
     gain: jax.Array | None = None
 
 
-def aggregator(
-    num_tasks: int | None,
-    init: Callable[[PyTree], Any],
-    step: Callable[..., tuple[list[jax.Array], Any]],
-    *,
-    needs_losses: bool = False,
+def stateless(
+    num_tasks: int, weigh: Callable[[Geometry], jax.Array], *, can_vmap: bool = True
 ) -> Aggregator:
-    """An aggregator from `step(rows, state[, task_losses]) -> (vector, state)`."""
-
-    @jax.jit
-    def compiled_step(rows: Rows, state: Any, *losses: jax.Array) -> Any:
-        with jax.default_matmul_precision("highest"):
-            vector, new_state = step(rows, state, *losses)
-        return vector, rows.undivided(conform(new_state, state))
-
-    def update(
-        updates: PyTree,
-        state: Any,
-        params: PyTree = None,
-        *,
-        row_mask: Any = None,
-        **extra_args: Any,
-    ) -> tuple[PyTree, Any]:
-        rows = read_rows(updates, params, num_tasks=num_tasks, row_mask=row_mask)
-        losses = [_task_losses(extra_args, rows)] if needs_losses else []
-        vector, state = compiled_step(rows, state, *losses)
-        return as_update(vector, updates, params), state
-
-    return Aggregator(init, update)
-
-
-def stateless(num_tasks: int, weigh: Callable[[Geometry], jax.Array]) -> Aggregator:
     """An aggregator from `weigh(tasks) -> weights`."""
-    return stateful(num_tasks, lambda tasks, _: Solution(weigh(tasks)))
+    return stateful(
+        num_tasks, lambda tasks, _: Solution(weigh(tasks)), can_vmap=can_vmap
+    )
 
 
 def stateful(
@@ -83,6 +150,7 @@ def stateful(
     *,
     needs_losses: bool = False,
     outvotes_nan: bool = False,
+    can_vmap: bool = True,
 ) -> Aggregator:
     """An aggregator from `solve(tasks, memory[, task_losses]) -> Solution`."""
     count = _arguments.task_count(num_tasks)
@@ -92,63 +160,43 @@ def stateful(
         zeros = [jnp.zeros(shape, dtype) for shape in (count, count, (count, count))]
         return GramState(zeros[0], zeros[1], zeros[2], init_memory(dtype))
 
-    def step(rows: Rows, state: GramState, *losses: jax.Array) -> Any:
-        tasks = measure(rows)
-        weights, memory, gain = solve(tasks, state.memory, *losses)
-        weights = _numerics.saturate(jnp.where(tasks.live, weights, 0))
-        spoiled = tasks.broken
-        if outvotes_nan:
-            rows, spoiled = rows.masked(weights != 0), spoiled & (weights != 0)
-        weights = jnp.where(spoiled.any(), jnp.nan, weights)
-        vector = rows.combine(weights)
-        if gain is not None:
-            vector = [part * gain.astype(part.dtype) for part in vector]
-            weights = _numerics.saturate(weights * gain)
-        memory = select(tasks.broken.any(), state.memory, memory)
-        return vector, GramState(
-            weights, tasks.stats.norms, tasks.stats.cosines, memory
-        )
+    def rule(tasks: Geometry, state: GramState, extra_args: ExtraArgs) -> Any:
+        losses = [read_losses(extra_args, count, tasks.dtype)] if needs_losses else []
+        with jax.default_matmul_precision("highest"):
+            solution = solve(tasks, state.memory, *losses)
+        return _guard(tasks, solution, state, outvotes_nan)
 
-    return aggregator(count, init, step, needs_losses=needs_losses)
+    return aggregator(init, Stages.from_rule(count, rule, can_vmap))
+
+
+@jax.jit(static_argnums=3)
+def _guard(
+    tasks: Geometry, solution: Solution, state: GramState, outvotes_nan: bool
+) -> tuple[Weights, GramState]:
+    """Lets a broken row reach the update, and keeps it out of the memory."""
+    weights = _numerics.saturate(jnp.where(tasks.live, solution.weights, 0))
+    kept = weights != 0 if outvotes_nan else None
+    weights = jnp.where(jnp.any(tasks.broken, where=kept), jnp.nan, weights)
+    gain = solution.gain
+    logged = weights if gain is None else _numerics.saturate(weights * gain)
+    memory = optax.tree.where(tasks.broken.any(), state.memory, solution.memory)
+    new_state = GramState(logged, *tasks.stats, memory)  # type: ignore[call-arg]
+    return Weights(weights, gain, kept), _state.cast_like(new_state, state)
 
 
 def state_dtype(params: PyTree) -> jnp.dtype:
     return _numerics.real_dtype(jax.tree.leaves(params))
 
 
-def select(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-
-
-def conform(new_state: PyTree, state: PyTree) -> PyTree:
-    """Gives `new_state` the dtypes and shardings of `state`."""
-    return jax.tree.map(
-        lambda new, old: _mesh.place_like(new.astype(old.dtype), old), new_state, state
-    )
-
-
-def preference(num_tasks: int, values: Any) -> Callable[[Geometry], jax.Array]:
-    """Checks a `preference` option. The default is the mean of the live tasks."""
+def check_preference(num_tasks: int, values: Any) -> Any:
     count = _arguments.task_count(num_tasks)
     if values is None:
-        return lambda tasks: tasks.mean_weights
-    vector = _arguments.per_task("preference", values, count, minimum=0)
-    return lambda tasks: jnp.where(
-        tasks.live, jnp.asarray(vector, tasks.norms.dtype), 0
-    )
+        return None
+    return _arguments.per_task("preference", values, count, minimum=0)
 
 
-def _task_losses(extra_args: dict[str, Any], rows: Rows) -> jax.Array:
-    if extra_args.get("task_losses") is None:
-        raise TypeError(
-            "This aggregator needs the losses: call tx.update(grads, state, params, "
-            "task_losses=losses), or surgery.apply_gradients(state, grads, "
-            "task_losses=losses) for a TrainState."
-        )
-    losses = _arguments.vector("task_losses", extra_args["task_losses"], rows.count)
-    if _mesh.varying(losses):
-        raise ValueError(
-            f"In shard_map, task_losses varies over {_mesh.varying(losses)}. Average "
-            "it first with lax.pmean."
-        )
-    return _mesh.replicate(losses).astype(rows.dtype)
+def preferred(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
+    """The live tasks' preferences. The default is their mean."""
+    if preference is None:
+        return tasks.mean_weights
+    return jnp.where(tasks.live, preference.astype(tasks.dtype), 0)

@@ -1,6 +1,5 @@
 """Weightings that don't look at the gradients, and so form no Gram matrix."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +8,14 @@ import jax.numpy as jnp
 from optax_surgery import _arguments, _keys
 from optax_surgery._multitask import lift
 from optax_surgery._paths import PyTree
-from optax_surgery._stacked.rows import Rows
+from optax_surgery._stacked.rows import Rows, mean_weights
 
 
 class LinearState(NamedTuple):
     task_weights: jax.Array
 
 
+@_keys.keyed_state
 class RandomWeightsState(NamedTuple):
     task_weights: jax.Array
     key: jax.Array
@@ -29,7 +29,7 @@ def average(num_tasks: int) -> lift.Aggregator:
       >>> tx.update(grads, tx.init(grads[0]))[0].tolist()
       [0.0, 0.5]
     """
-    return _fixed(_arguments.integer("num_tasks", num_tasks), Rows.mean_weights)
+    return _fixed(_arguments.integer("num_tasks", num_tasks), None)
 
 
 def weighted_sum(
@@ -41,9 +41,7 @@ def weighted_sum(
     """
     count = _arguments.integer("num_tasks", num_tasks)
     vector = 1 if weights is None else _arguments.per_task("weights", weights, count)
-    return _fixed(
-        count, lambda rows: jnp.where(rows.live, jnp.asarray(vector, rows.dtype), 0)
-    )
+    return _fixed(count, vector)
 
 
 def random_weights(num_tasks: int, *, key: _keys.Key = 0) -> lift.Aggregator:
@@ -62,20 +60,25 @@ def random_weights(num_tasks: int, *, key: _keys.Key = 0) -> lift.Aggregator:
         weights = jnp.zeros(count, lift.state_dtype(params))
         return RandomWeightsState(weights, _keys.data(key))
 
-    def step(rows: Rows, state: RandomWeightsState) -> Any:
+    def weigh(rows: Rows, state: RandomWeightsState, _: lift.ExtraArgs) -> Any:
         kept, used = _keys.advance(state.key)
         weights = _keys.softmax_weights(used, rows.live)
-        return rows.combine(weights), RandomWeightsState(weights, kept)
+        return lift.Weights(weights), RandomWeightsState(weights, kept)
 
-    return lift.aggregator(count, init, step)
+    return lift.aggregator(init, lift.Stages.from_weights(count, weigh))
 
 
-def _fixed(count: int, weigh: Callable[[Rows], jax.Array]) -> lift.Aggregator:
+def _fixed(count: int, vector: Any) -> lift.Aggregator:
+    """With no `vector`, the weights are those of the mean."""
+
     def init(params: PyTree) -> LinearState:
         return LinearState(jnp.zeros(count, lift.state_dtype(params)))
 
-    def step(rows: Rows, state: LinearState) -> Any:
-        weights = weigh(rows)
-        return rows.combine(weights), LinearState(weights)
+    def weigh(rows: Rows, state: LinearState, _: lift.ExtraArgs) -> Any:
+        if vector is None:
+            weights = mean_weights(rows.live, rows.dtype)
+        else:
+            weights = jnp.where(rows.live, jnp.asarray(vector, rows.dtype), 0)
+        return lift.Weights(weights), LinearState(weights)
 
-    return lift.aggregator(count, init, step)
+    return lift.aggregator(init, lift.Stages.from_weights(count, weigh))

@@ -20,12 +20,15 @@ def mgda(num_tasks: int) -> lift.Aggregator:
       Desideri, Multiple-gradient descent algorithm (MGDA), 2012.
       Sener and Koltun, Multi-Task Learning as Multi-Objective Optimization, 2018.
     """
+    return lift.stateless(num_tasks, _weigh)
 
-    def weigh(tasks: Geometry) -> jax.Array:
-        # The answer points along the shortest z with g_i . z >= the least norm.
-        shortest = jnp.min(jnp.where(tasks.live, tasks.norms, 1))
-        bounds = jnp.where(tasks.live, divide(shortest, tasks.norms, otherwise=1), 0)
-        weights = solvers.least_distance(tasks.cosines, bounds)[0] * bounds
-        return divide(weights, weights.sum())
 
-    return lift.stateless(num_tasks, weigh)
+@jax.jit
+def _weigh(tasks: Geometry) -> jax.Array:
+    # The answer points along the shortest z with g_i . z >= the least norm.
+    shortest = jnp.min(jnp.where(tasks.live, tasks.relative_norms, 1))
+    bounds = jnp.where(
+        tasks.live, divide(shortest, tasks.relative_norms, otherwise=1), 0
+    )
+    weights = solvers.least_distance(tasks.cosines, bounds)[0] * bounds
+    return divide(weights, weights.sum())

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_surgery import _arguments, _mesh
-from optax_surgery._multitask import lift
+from optax_surgery import _arguments, _state
 from optax_surgery._numerics import divide, per_row, wide, widen
 from optax_surgery._paths import PyTree, refill, unboxed
 from optax_surgery._stacked.contraction import keep_rows
 from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import as_update, refill_grads
+from optax_surgery._stacked.trees import as_update, refill_grads
 
 
 class MultiStepsState(NamedTuple):
@@ -54,7 +53,7 @@ def multi_steps(
 
     def init(params: PyTree) -> MultiStepsState:
         accumulated = jax.tree.map(
-            lambda x: _mesh.stacked_zeros(x, count, wide(jnp.result_type(x))),
+            lambda x: _state.stacked_zeros(x, count, wide(jnp.result_type(x))),
             unboxed(params),
         )
         microbatch, row_counts = jnp.zeros((), "int32"), jnp.zeros(count, "int32")
@@ -69,11 +68,9 @@ def multi_steps(
         **extra_args: Any,
     ) -> tuple[PyTree, MultiStepsState]:
         rows = read_rows(updates, params, num_tasks=count, row_mask=row_mask)
-        arrays, before = rows.arrays(), jax.tree.leaves(state.accumulated)
-        sums = [
-            total + _mesh.place_like(widen(keep_rows(x, rows.mask)) / period, total)
-            for total, x in zip(before, arrays)
-        ]
+        arrays, before = rows.stored().arrays(), jax.tree.leaves(state.accumulated)
+        mask = None if row_mask is None else rows.live
+        sums = _state.add(before, [widen(keep_rows(x, mask)) / period for x in arrays])
         counts = state.row_counts + rows.live
 
         def emit() -> Any:
@@ -92,18 +89,21 @@ def multi_steps(
             vector = jax.tree.leaves(
                 as_update(jax.tree.leaves(result), updates, params)
             )
-            return vector, lift.conform(inner_state, state.inner_state)
+            return vector, _state.cast_like(inner_state, state.inner_state)
 
         def wait() -> Any:
             zeros = [jnp.zeros_like(total[0]) for total in sums]
             return jax.tree.leaves(as_update(zeros, updates, params)), state.inner_state
 
         emits = state.microbatch + 1 >= period
-        vector, inner_state = lax.cond(emits, emit, wait)
+        if _arguments.is_traced(emits):
+            vector, inner_state = lax.cond(emits, emit, wait)
+        else:  # outside `jit`, `cond` would compile its branches at every call
+            vector, inner_state = optax.tree.where(emits, emit(), wait())
         microbatch, sums, counts = jax.tree.map(
             lambda x: jnp.where(emits, 0, x), (state.microbatch + 1, sums, counts)
         )
-        accumulated = refill(state.accumulated, lift.conform(sums, before))
+        accumulated = refill(state.accumulated, _state.cast_like(sums, before))
         new_state = MultiStepsState(microbatch, accumulated, counts, inner_state)
         return refill_grads(updates, vector), new_state
 

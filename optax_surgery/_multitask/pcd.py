@@ -1,5 +1,6 @@
 """Priority-constrained descent: one primary task, and the rest as constraints."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -42,25 +43,30 @@ def pcd(
     def init(dtype: jnp.dtype) -> PCDMemory:
         return PCDMemory(jnp.zeros(count, dtype), jnp.zeros(count, jnp.int32))
 
-    def solve(tasks: Geometry, memory: PCDMemory) -> lift.Solution:
-        norms, steps = tasks.stats.norms, memory.steps + tasks.live
-        # The bias-corrected average, kept as a root so that it can't overflow.
-        rate = jnp.asarray(1 - beta, norms.dtype)
-        share = jnp.where(steps > 1, rate / -jnp.expm1(steps * jnp.log1p(-rate)), 1)
-        typical = jnp.hypot(
-            jnp.sqrt(jnp.maximum(1 - share, 0)) * memory.typical_norms,
-            jnp.sqrt(share) * norms,
-        )
-        typical = jnp.where(tasks.live, typical, memory.typical_norms)
-        sizes = divide(norms, typical)
-        margins = jnp.asarray(least, norms.dtype) * sizes[1:]
-        weights = tasks.to_weights(
-            tasks.norms[0] * _direction(tasks, sizes[0], margins)
-        )
-        weights = jnp.where(tasks.live[0], weights, tasks.mean_weights)
-        return lift.Solution(weights, PCDMemory(typical, steps))
-
+    solve = functools.partial(_solve, least=least, rate=1 - beta)
     return lift.stateful(count, solve, init)
+
+
+@jax.jit
+def _solve(
+    tasks: Geometry, memory: PCDMemory, least: jax.Array, rate: jax.Array
+) -> lift.Solution:
+    norms, steps = tasks.stats.norms, memory.steps + tasks.live
+    # The bias-corrected average, kept as a root so that it can't overflow.
+    rate = jnp.asarray(rate, norms.dtype)
+    share = jnp.where(steps > 1, rate / -jnp.expm1(steps * jnp.log1p(-rate)), 1)
+    typical = jnp.hypot(
+        jnp.sqrt(jnp.maximum(1 - share, 0)) * memory.typical_norms,
+        jnp.sqrt(share) * norms,
+    )
+    typical = jnp.where(tasks.live, typical, memory.typical_norms)
+    sizes = divide(norms, typical)
+    margins = jnp.asarray(least, norms.dtype) * sizes[1:]
+    weights = tasks.to_weights(
+        tasks.relative_norms[0] * _direction(tasks, sizes[0], margins)
+    )
+    weights = jnp.where(tasks.live[0], weights, tasks.mean_weights)
+    return lift.Solution(weights, PCDMemory(typical, steps))
 
 
 def _direction(tasks: Geometry, primary: jax.Array, margins: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """PCGrad, and its variant that makes all projections at once."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from optax_surgery._multitask import lift
 from optax_surgery._stacked.geometry import Geometry
 
 
+@_keys.keyed_state
 class PCGradMemory(NamedTuple):
     key: jax.Array
 
@@ -41,26 +43,30 @@ def pcgrad(
     """
     _arguments.choice("reduction", reduction, ("mean", "sum"))
     _keys.check(key)
-
-    def solve(tasks: Geometry, memory: PCGradMemory) -> lift.Solution:
-        kept, used = _keys.advance(memory.key)
-
-        def project(task: jax.Array, order: jax.Array) -> jax.Array:
-            """The lengths along each direction that are added to a unit gradient."""
-
-            def visit(added: jax.Array, other: jax.Array) -> tuple[jax.Array, None]:
-                overlap = tasks.cosines[other, task] + tasks.cosines[other] @ added
-                length = jnp.where(other == task, 0, jnp.maximum(-overlap, 0))
-                return added.at[other].set(length), None
-
-            return lax.scan(visit, jnp.zeros_like(tasks.norms), order)[0]
-
-        added = jax.vmap(project)(
-            jnp.arange(num_tasks), random_orders(used, tasks.live)
-        )
-        return lift.Solution(_reduce(tasks, added, reduction), PCGradMemory(kept))
-
+    solve = functools.partial(_project_in_turn, reduction=reduction)
     return lift.stateful(num_tasks, solve, lambda _: PCGradMemory(_keys.data(key)))
+
+
+@jax.jit(static_argnames="reduction")
+def _project_in_turn(
+    tasks: Geometry, memory: PCGradMemory, reduction: str
+) -> lift.Solution:
+    kept, used = _keys.advance(memory.key)
+
+    def project(task: jax.Array, order: jax.Array) -> jax.Array:
+        """The lengths along each direction that are added to a unit gradient."""
+
+        def visit(added: jax.Array, other: jax.Array) -> tuple[jax.Array, None]:
+            overlap = tasks.cosines[other, task] + tasks.cosines[other] @ added
+            length = jnp.where(other == task, 0, jnp.maximum(-overlap, 0))
+            return added.at[other].set(length), None
+
+        return lax.scan(visit, jnp.zeros_like(tasks.relative_norms), order)[0]
+
+    added = jax.vmap(project)(
+        jnp.arange(len(tasks.live)), random_orders(used, tasks.live)
+    )
+    return lift.Solution(_reduce(tasks, added, reduction), PCGradMemory(kept))
 
 
 def ppcgrad(num_tasks: int, *, reduction: str = "mean") -> lift.Aggregator:
@@ -75,10 +81,13 @@ def ppcgrad(num_tasks: int, *, reduction: str = "mean") -> lift.Aggregator:
       reduction: `"mean"` or `"sum"` of the projected gradients.
     """
     _arguments.choice("reduction", reduction, ("mean", "sum"))
-    return lift.stateless(
-        num_tasks,
-        lambda tasks: _reduce(tasks, jnp.maximum(-tasks.cosines, 0), reduction),
-    )
+    weigh = functools.partial(_project_at_once, reduction=reduction)
+    return lift.stateless(num_tasks, weigh)
+
+
+@jax.jit(static_argnames="reduction")
+def _project_at_once(tasks: Geometry, reduction: str) -> jax.Array:
+    return _reduce(tasks, jnp.maximum(-tasks.cosines, 0), reduction)
 
 
 def random_orders(key: jax.Array, live: jax.Array) -> jax.Array:
@@ -91,5 +100,5 @@ def random_orders(key: jax.Array, live: jax.Array) -> jax.Array:
 
 
 def _reduce(tasks: Geometry, added: jax.Array, reduction: str) -> jax.Array:
-    weights = 1 + tasks.to_weights(tasks.norms @ added)
+    weights = 1 + tasks.to_weights(tasks.relative_norms @ added)
     return weights * tasks.mean_weights if reduction == "mean" else weights

@@ -1,15 +1,18 @@
 """Surgery layer by layer."""
 
+import functools
 from typing import Any
 
 import jax
-from jax.tree_util import GetAttrKey, KeyPath
+import jax.numpy as jnp
 
 from optax_surgery import _arguments, _keys
 from optax_surgery._multitask import lift
 from optax_surgery._paths import PyTree, describe, refill, unboxed
+from optax_surgery._stacked.geometry import Geometry, from_gram
 from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import as_update, is_factored_leaf
+from optax_surgery._stacked.rows import Rows, Vector
+from optax_surgery._stacked.trees import as_update, is_factored_leaf
 
 
 def per_leaf(aggregator: lift.Aggregator) -> lift.Aggregator:
@@ -29,38 +32,71 @@ def per_leaf(aggregator: lift.Aggregator) -> lift.Aggregator:
 
     def init(params: PyTree) -> Any:
         params = unboxed(params)
+        leaves = enumerate(jax.tree.leaves(params))
+        states = [_keys.fold_into_state(inner.init(leaf), i) for i, leaf in leaves]
+        return jax.tree.map(lambda *arrays: refill(params, list(arrays)), *states)
 
-        def gather(path: KeyPath, *arrays: jax.Array) -> PyTree:
-            if path[-1:] == (GetAttrKey("key"),):
-                arrays = tuple(map(_own_key, arrays, range(len(arrays))))
-            return refill(params, list(arrays))
+    def split(state: Any, count: int) -> list[Any]:
+        like = jax.eval_shape(inner.init, jax.ShapeDtypeStruct((), "float32"))
+        arrays = jax.tree.leaves(state)
+        return [refill(like, arrays[i::count]) for i in range(count)]
 
-        return jax.tree.map_with_path(gather, *map(inner.init, jax.tree.leaves(params)))
+    def step(
+        own: lift.Stages, rows: Rows, state: Any, extra_args: lift.ExtraArgs
+    ) -> tuple[Vector, Any]:
+        leaves = [rows.subset([i]) for i in range(rows.num_leaves)]
+        states = split(state, len(leaves))
+        if own.rule:
+            solved = _solve_each(own, rows, states, extra_args)
+            results = [(w.apply(x), new) for (w, new), x in zip(solved, leaves)]
+        else:
+            results = [own.step(*pair, extra_args) for pair in zip(leaves, states)]
+        return [part for (part,), _ in results], _merge(state, results)
 
-    def update(
+    def around_any(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, Any]:
         read_rows(updates, params)
         entries = jax.tree.leaves_with_path(updates, is_leaf=is_factored_leaf)
-        count, arrays = len(entries), jax.tree.leaves(state)
-        weights = [None] * count if params is None else jax.tree.leaves(params)
-        one_state = jax.eval_shape(inner.init, jax.ShapeDtypeStruct((), "float32"))
-        vector = []
-        for i, ((path, leaf), weight) in enumerate(zip(entries, weights)):
-            own = refill(one_state, arrays[i::count])
+        weights = [None] * len(entries) if params is None else jax.tree.leaves(params)
+        states, results = split(state, len(entries)), []
+        for (path, leaf), own, weight in zip(entries, states, weights):
             try:
-                part, own = inner.update(leaf, own, weight, **extra_args)
+                results.append(inner.update(leaf, own, weight, **extra_args))
             except ValueError as error:
-                message = str(error).replace(describe(()), describe(path))
-                raise ValueError(message) from error
-            vector.append(part)
-            arrays[i::count] = jax.tree.leaves(own)
-        return as_update(vector, updates, params), refill(state, arrays)
+                raise ValueError(
+                    f"In per_leaf, at {describe(path)}: {error}"
+                ) from error
+        vector = [part for part, _ in results]
+        return as_update(vector, updates, params), _merge(state, results)
 
-    return lift.Aggregator(init, update)
+    if stages := lift.stages_of(inner):
+        each = functools.partial(step, stages)
+        return lift.aggregator(init, lift.Stages(stages.num_tasks, each))
+    return lift.Aggregator(init, around_any)
 
 
-def _own_key(key_data: jax.Array, index: int) -> jax.Array:
-    if key_data.dtype != "uint32":  # a seed that `inject_hyperparams` holds
-        return key_data
-    return jax.random.key_data(jax.random.fold_in(_keys.typed(key_data), index))
+def _solve_each(
+    stages: Any, rows: Rows, states: list[Any], extra_args: lift.ExtraArgs
+) -> list[tuple[lift.Weights, Any]]:
+    """For all leaves at once, since a GPU waits for the host at every branch."""
+    tasks = jax.vmap(from_gram, (0, 0, None))(*rows.rescaled_gram(True), rows.live)
+
+    def rule(tasks: Geometry, state: Any) -> tuple[lift.Weights, Any]:
+        return stages.rule(tasks, state, extra_args)
+
+    if not stages.can_vmap:
+        return list(map(rule, _unstack(tasks, len(states)), states))
+    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *states)
+    return _unstack(jax.vmap(rule)(tasks, stacked), len(states))
+
+
+def _unstack(tree: PyTree, count: int) -> list[PyTree]:
+    columns = list(map(jnp.unstack, jax.tree.leaves(tree)))
+    return [refill(tree, [column[i] for column in columns]) for i in range(count)]
+
+
+def _merge(state: Any, results: list[tuple[Any, Any]]) -> Any:
+    """A state like `state`, from each leaf's result and new state."""
+    fields = zip(*(jax.tree.leaves(new) for _, new in results))
+    return refill(state, [array for field in fields for array in field])

@@ -17,7 +17,7 @@ from optax_surgery._stacked.autodiff import (
     with_aux,
 )
 from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import (
+from optax_surgery._stacked.trees import (
     as_update,
     is_factored_leaf,
     refill_grads,
@@ -49,6 +49,7 @@ def shared_only(
       {'head': 1.0, 'trunk': 0.0}
     """
     inner = _arguments.transformation("aggregator", aggregator)
+    own = lift.stages_of(inner)
 
     def shared_part(tree: PyTree, flags: list[bool]) -> PyTree:
         leaves = jax.tree.leaves(tree, is_leaf=is_factored_leaf)
@@ -74,16 +75,21 @@ def shared_only(
         params: PyTree = None,
         **extra_args: Any,
     ) -> tuple[PyTree, SharedOnlyState]:
-        rows = read_rows(updates, params, row_mask=extra_args.get("row_mask"))
+        mask, num_tasks = extra_args.get("row_mask"), own.num_tasks if own else None
+        rows = read_rows(updates, params, num_tasks=num_tasks, row_mask=mask)
         flags = find(row_like(updates) if params is None else params)
-        operated, inner_state = inner.update(
-            shared_part(updates, flags),
-            state.inner_state,
-            shared_part(params, flags),
-            **extra_args,
-        )
+        if own:
+            subset = rows.subset([i for i, flag in enumerate(flags) if flag])
+            operated, inner_state = own.run(subset, state.inner_state, extra_args)
+        else:
+            operated, inner_state = inner.update(
+                shared_part(updates, flags),
+                state.inner_state,
+                shared_part(params, flags),
+                **extra_args,
+            )
         parts = iter(jax.tree.leaves(operated))
-        private = rows.only([not flag for flag in flags])
+        private = rows.subset([i for i, flag in enumerate(flags) if not flag])
         sums = iter(private.combine(jnp.ones(rows.count)))
         vector = [next(parts if flag else sums) for flag in flags]
         return as_update(vector, updates, params), SharedOnlyState(inner_state)

@@ -11,7 +11,8 @@ from optax_surgery._multitask import lift
 from optax_surgery._multitask.coordinatewise import on_real_parts
 from optax_surgery._numerics import divide, per_row
 from optax_surgery._stacked.contraction import combine
-from optax_surgery._stacked.rows import Rows
+from optax_surgery._stacked.rows import Rows, Vector
+from optax_surgery._stacked.stored import StoredRows
 
 
 def trimmed_mean(num_tasks: int, *, trim: int) -> lift.Aggregator:
@@ -34,17 +35,22 @@ def trimmed_mean(num_tasks: int, *, trim: int) -> lift.Aggregator:
             f"trim={trim} leaves none of {count} rows. Use at most {(count - 1) // 2}."
         )
 
-    def step(rows: Rows, state: optax.EmptyState) -> Any:
-        live, ranks = rows.live.sum(), jnp.arange(count)
-        dropped = jnp.clip((live - 1) // 2, 0, trim)
-        kept = (ranks >= dropped) & (ranks < live - dropped)
-        weights = divide(kept.astype(rows.dtype), kept.sum())
+    def step(rows: Rows, state: optax.EmptyState, _: lift.ExtraArgs) -> Any:
+        return _trim(rows.stored(), trim), state
 
-        def average(x: jax.Array) -> jax.Array:
-            # NaN sorts last, so masked rows rank after every live entry.
-            x = jnp.where(per_row(rows.live, x), x, jnp.nan)
-            return combine(jnp.sort(x, axis=0, stable=False), weights, kept)
+    return lift.aggregator(optax.init_empty_state, lift.Stages(count, step))
 
-        return rows.reduce(lambda x: on_real_parts(average, x)), state
 
-    return lift.aggregator(count, lambda _: optax.EmptyState(), step)
+@jax.jit
+def _trim(rows: StoredRows, trim: int) -> Vector:
+    live, ranks = rows.live.sum(), jnp.arange(rows.count)
+    dropped = jnp.clip((live - 1) // 2, 0, trim)
+    kept = (ranks >= dropped) & (ranks < live - dropped)
+    weights = divide(kept.astype(rows.dtype), kept.sum())
+
+    def average(x: jax.Array) -> jax.Array:
+        # NaN sorts last, so masked rows rank after every live entry.
+        x = jnp.where(per_row(rows.live, x), x, jnp.nan)
+        return combine(jnp.sort(x, axis=0, stable=False), weights, kept)
+
+    return rows.reduce(lambda x: on_real_parts(average, x))

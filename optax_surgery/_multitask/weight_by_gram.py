@@ -31,6 +31,6 @@ def weight_by_gram(
 
     def weigh(tasks: Geometry) -> jax.Array:
         weights = _arguments.vector("The result of fn", fn(tasks.stats), num_tasks)
-        return jnp.asarray(weights, tasks.norms.dtype)
+        return jnp.asarray(weights, tasks.dtype)
 
-    return lift.stateless(num_tasks, weigh)
+    return lift.stateless(num_tasks, weigh, can_vmap=False)

@@ -14,20 +14,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery import _mesh
-from optax_surgery._numerics import divide, is_safe_square, normalizer
-from optax_surgery._stacked.rows import Rows
-
-Vector = list[jax.Array]
+from optax_surgery import _state
+from optax_surgery._numerics import wide
+from optax_surgery._rescaling import rescued
+from optax_surgery._stacked.colocated import Colocated
+from optax_surgery._stacked.dense import Dense
+from optax_surgery._stacked.rows import Vector
 
 _BLOCK_RANGE = (16, 256)
 # A block's fixed costs, in multiplications: a pass over each number of s, and launches.
 _PASS_COST, _LAUNCH_COST = 256, 2**22
+# A block copies its dense rows, up to this share of all rows or this many bytes.
+_COPIED_SHARE, _COPIED_BYTES = 1 / 8, 2**20
 
 
 def balance(
-    rows: Rows,
-    vectors_at: Callable[[jax.Array], Rows],
+    rows: Colocated,
+    vectors_at: Callable[[jax.Array], Colocated],
     live: jax.Array,
     total: Vector,
 ) -> tuple[jax.Array, Vector]:
@@ -36,55 +39,53 @@ def balance(
     `vectors_at(indices)` makes the vectors, one for each entry of `live`, from `rows`.
     """
     count = len(live)
-    blocks = -(-count // _block_size(rows, count))
+    blocks = -(-count // _block_size(rows))
     size = -(-count // blocks)
 
     def step(total: Vector, indices: jax.Array) -> tuple[Vector, jax.Array]:
-        vectors = vectors_at(jnp.minimum(indices, count - 1)).parts()
+        vectors = vectors_at(jnp.minimum(indices, count - 1))
         return _balance_block(vectors, (indices < count) & live[indices], total)
 
     indices = jnp.arange(blocks * size).reshape(blocks, size)
     if blocks == 1:
-        parts, signs = step(rows.cut(total), indices[0])
+        parts, signs = step(rows.shard(total), indices[0])
     else:
-        parts, signs = lax.scan(step, rows.cut(total), indices)
-    return signs.reshape(-1)[:count], list(
-        map(_mesh.place_like, rows.join(parts), total)
-    )
+        parts, signs = lax.scan(step, rows.shard(total), indices)
+    return signs.reshape(-1)[:count], _state.cast_like(rows.unshard(parts), total)
 
 
-def add(total: Vector, parts: Vector) -> Vector:
-    """Adds, keeping the dtypes and shardings of `total`."""
-    return [a + _mesh.place_like(b.astype(a.dtype), a) for a, b in zip(total, parts)]
-
-
-def _block_size(rows: Rows, count: int) -> int:
+def _block_size(rows: Colocated) -> int:
     """Trades a block's fixed costs against its Gram matrix, which is quadratic."""
     size = sum(math.prod(leaf.shape[1:]) for leaf in rows.leaves)
     width = sum(leaf.width for leaf in rows.leaves) + 1
     best = 2 ** round(math.log2((_PASS_COST * size + _LAUNCH_COST) / width) / 2)
     best = min(max(best, _BLOCK_RANGE[0]), _BLOCK_RANGE[1])
-    if _mesh.auto_devices(jax.tree.leaves(rows.leaves)[0]) > 1:
-        # If the rows are on an Auto axis, every device gets a copy of the block.
-        best = min(best, max(count // 8, 1))
-    return best
+
+    dense = [leaf for leaf in rows.leaves if isinstance(leaf, Dense)]
+    held = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in rows.leaves)
+    copied_row = sum(leaf.width * wide(leaf.dtype).itemsize for leaf in dense) or 1
+    fits = int(max(_COPIED_SHARE * held, _COPIED_BYTES) // copied_row)
+    return max(min(best, fits), 1)
 
 
-def _balance_block(vectors: Rows, live: jax.Array, total: Vector) -> Any:
-    gram, overlaps = vectors.gram(), vectors.inner(total)
+def _balance_block(vectors: Colocated, live: jax.Array, total: Vector) -> Any:
+    def multiply(factors: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        scaled = vectors if factors is None else vectors.scaled(factors)
+        return scaled.gram(), scaled.inner(total)
 
-    def rescaled() -> tuple[jax.Array, jax.Array, jax.Array]:
-        peaks = vectors.peaks()
-        finite = live & jnp.isfinite(peaks)
-        factors = jnp.where(finite & (peaks > 0), normalizer(peaks), 0)
-        scaled = vectors.scaled(factors)
-        # Only signs matter, so each vector's products may keep its own factor.
-        return divide(scaled.gram(), factors[:, None]), scaled.inner(total), finite
+    def squares(products: tuple[jax.Array, jax.Array]) -> jax.Array:
+        """Only signs matter, so a short vector beside a long one needs no rescue."""
+        gram, overlaps = products
+        finite = jnp.isfinite(jnp.diag(gram) + overlaps)
+        largest = jnp.max(
+            jnp.where(finite, jnp.diag(gram), jnp.inf), where=live, initial=0
+        )
+        return jnp.broadcast_to(largest, live.shape)
 
-    # Rescaling costs passes over the rows, which ordinary gradients don't need.
-    in_range = is_safe_square(jnp.max(jnp.where(live, jnp.diag(gram), 0)))
-    in_range &= jnp.all(jnp.isfinite(jnp.diag(gram) + overlaps) | ~live)
-    gram, overlaps, live = lax.cond(in_range, lambda: (gram, overlaps, live), rescaled)
+    (gram, overlaps), factors = rescued(multiply, squares, vectors.peaks)
+    live &= jnp.isfinite(jnp.diag(gram))
+    # Each vector's products may keep its own factor, but not the other's.
+    gram /= factors[:, None]
 
     def choose(overlaps: jax.Array, row: Any) -> tuple[jax.Array, jax.Array]:
         i, products = row
@@ -94,4 +95,4 @@ def _balance_block(vectors: Rows, live: jax.Array, total: Vector) -> Any:
     gram = jnp.where(live[:, None], gram, 0)
     signs = lax.scan(choose, overlaps, (jnp.arange(len(live)), gram))[1]
     signs = jnp.where(live, signs, 0)
-    return add(total, vectors.masked(live).combine(signs)), signs.astype(jnp.int8)
+    return _state.add(total, vectors.combine(signs, live)), signs.astype(jnp.int8)

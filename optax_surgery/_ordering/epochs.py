@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_surgery import _arguments, _keys, _mesh
+from optax_surgery import _arguments, _state
 from optax_surgery._ordering.pairs import check_divisible
-from optax_surgery._ordering.reshuffle import ReshuffleMemory
-from optax_surgery._ordering.state import OrderingState, shuffled, sorted_by_marks
+from optax_surgery._ordering.state import Memory, OrderingState
 from optax_surgery._paths import PyTree, refill, unboxed
 
 
@@ -65,7 +64,7 @@ def _find(opt_state: PyTree) -> OrderingState:
             "Put one of grab, pair_grab, cd_grab or reshuffle first in the chain."
         )
     state = unboxed(found[0])
-    if not hasattr(state.order, "shape"):
+    if not jax.tree_util.all_leaves([state.order]):
         raise ValueError("An ordering has one order, so it can't go inside per_leaf.")
     if not _arguments.is_traced(state.overrun) and np.any(state.overrun):
         raise ValueError(
@@ -92,10 +91,7 @@ def _batches(order: jax.Array, batch_size: int) -> tuple[jax.Array, jax.Array]:
 
 def _advance(state: OrderingState) -> OrderingState:
     # Outside `jit`, `zeros_like` keeps every kind of sharding; inside, only Explicit.
-    memory = state.memory.next_epoch()
-    if isinstance(memory, ReshuffleMemory):
-        order = shuffled(_keys.advance(memory.key)[1], state.order.shape)
-    else:
-        order = sorted_by_marks(state.order, state.marks)
-    marks, position = _mesh.zeros_like(state.marks), _mesh.zeros_like(state.position)
+    memory: Memory = state.memory.next_epoch()
+    order = memory.next_order(state.order, state.marks)
+    marks, position = _state.zeros_like((state.marks, state.position))
     return OrderingState(order, marks, position, state.overrun, memory)

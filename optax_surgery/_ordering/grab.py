@@ -7,13 +7,18 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_surgery import _keys, _mesh
+from optax_surgery import _keys, _state
 from optax_surgery._numerics import divide
 from optax_surgery._ordering import lift
-from optax_surgery._ordering.balance import add, balance
-from optax_surgery._ordering.state import OrderingState, as_marks, record
+from optax_surgery._ordering.balance import balance
+from optax_surgery._ordering.state import (
+    OrderingState,
+    as_marks,
+    record,
+    sorted_by_marks,
+)
 from optax_surgery._paths import PyTree, refill
-from optax_surgery._stacked.rows import Rows
+from optax_surgery._stacked.stored import StoredRows
 
 
 class GraBMemory(NamedTuple):
@@ -27,7 +32,13 @@ class GraBMemory(NamedTuple):
             return divide(total, self.num_summed.astype(total.dtype), otherwise=last)
 
         last_mean = jax.tree.map(mean, self.gradient_sum, self.last_mean)
-        return jax.tree.map(_mesh.zeros_like, self)._replace(last_mean=last_mean)
+        return _state.zeros_like(self)._replace(last_mean=last_mean)
+
+    def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
+        return sorted_by_marks(order, marks)
+
+    def like_params(self) -> PyTree:
+        return self.signed_sum
 
 
 def grab(
@@ -58,16 +69,17 @@ def grab(
     """
 
     def init_memory(params: PyTree) -> GraBMemory:
-        sums = (lift.running_zeros(params) for _ in range(3))
+        sums = (_state.zero_sums(params) for _ in range(3))
         return GraBMemory(*sums, jnp.zeros((), jnp.int32))  # type: ignore[call-arg]
 
     shape = (lift.example_count(num_examples),)
     return lift.ordering(shape, key, initial_order, init_memory, _step)
 
 
-def _step(rows: Rows, state: OrderingState) -> Any:
+@jax.jit
+def _step(rows: StoredRows, state: OrderingState) -> Any:
     memory, whole = state.memory, rows.colocated()
-    last_mean = jax.tree.leaves(memory.last_mean)
+    last_mean = whole.shard(jax.tree.leaves(memory.last_mean))
     signs, signed_sum = balance(
         whole,
         lambda indices: whole.take(indices).minus_vector(last_mean),
@@ -84,7 +96,9 @@ def _step(rows: Rows, state: OrderingState) -> Any:
         lambda: batch_sum,
         lambda: rows.masked(finite).combine(weights),
     )
-    total = add(jax.tree.leaves(memory.gradient_sum), [x / shrink for x in finite_sum])
+    total = _state.add(
+        jax.tree.leaves(memory.gradient_sum), [x / shrink for x in finite_sum]
+    )
     memory = GraBMemory(
         refill(memory.signed_sum, signed_sum),
         memory.last_mean,

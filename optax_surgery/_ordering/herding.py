@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_surgery import _mesh
+from optax_surgery._norms import sum_within_rows
 from optax_surgery._numerics import normalizer
 from optax_surgery._ordering.state import check_order
 from optax_surgery._paths import PyTree
 from optax_surgery._stacked.dense import take_rows
 from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import Rows
+from optax_surgery._stacked.stored import StoredRows
 
 
 def herding_bound(grads: PyTree, order: Any = None) -> jax.Array:
@@ -31,7 +31,7 @@ def herding_bound(grads: PyTree, order: Any = None) -> jax.Array:
       >>> float(surgery.herding_bound(rows, [0, 2, 1, 3]))
       1.0
     """
-    rows = read_rows(grads)
+    rows = read_rows(grads).stored()
     order = jnp.arange(rows.count) if order is None else jnp.asarray(order)
     flat = check_order(
         "order", order.reshape(-1) if order.ndim == 2 else order, (rows.count,)
@@ -42,11 +42,11 @@ def herding_bound(grads: PyTree, order: Any = None) -> jax.Array:
 
 
 @jax.jit
-def _bound(rows: Rows, order: jax.Array) -> jax.Array:
-    unit = normalizer(rows.peaks().max())
+def _bound(rows: StoredRows, order: jax.Array) -> jax.Array:
+    unit = normalizer(rows.colocated().peaks().max())
     squares = jnp.zeros(order.shape[1], rows.dtype)
-    for x, mean in zip(rows.arrays(), rows.combine(rows.mean_weights())):
+    for x, mean in zip(rows.arrays(), rows.mean()):
         steps = take_rows((x - mean[None]) * unit, order).sum(axis=0)
         prefixes = jnp.abs(jnp.cumsum(steps, axis=0))
-        squares += _mesh.total(jnp.sum(prefixes**2, axis=range(1, x.ndim)))
+        squares += sum_within_rows(prefixes**2)
     return jnp.sqrt(squares.max()) / unit

@@ -7,21 +7,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery import _arguments, _keys, _mesh
-from optax_surgery._numerics import wide
+from optax_surgery import _arguments, _keys
 from optax_surgery._ordering import state as ordering_state
-from optax_surgery._ordering.state import OrderingState
+from optax_surgery._ordering.state import Memory, OrderingState
 from optax_surgery._paths import PyTree
 from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import Rows, as_update
+from optax_surgery._stacked.rows import Vector
+from optax_surgery._stacked.stored import StoredRows
+from optax_surgery._stacked.trees import as_update
 
 
 def ordering(
     shape: tuple[int, ...],
     key: _keys.Key,
     initial_order: Any,
-    init_memory: Callable[[PyTree], Any],
-    step: Callable[[Rows, OrderingState], tuple[list[jax.Array], OrderingState]],
+    init_memory: Callable[[PyTree], Memory],
+    step: Callable[[StoredRows, OrderingState], tuple[Vector, OrderingState]],
 ) -> optax.GradientTransformationExtraArgs:
     """An aggregator from `step(rows, state) -> (the batch's mean, state)`."""
     _keys.check(key)
@@ -29,7 +30,6 @@ def ordering(
         initial_order = ordering_state.check_order(
             "initial_order", initial_order, shape
         )
-    compiled_step = jax.jit(step)
 
     def init(params: PyTree) -> OrderingState:
         return ordering_state.start(shape, key, initial_order, init_memory(params))
@@ -42,11 +42,10 @@ def ordering(
         row_mask: Any = None,
         **extra_args: Any,
     ) -> tuple[PyTree, OrderingState]:
-        if params is None:  # the running sum has the parameters' shapes and shardings
-            params = getattr(state.memory, "signed_sum", None)
-        mean, state = compiled_step(
-            read_rows(updates, params, row_mask=row_mask), state
-        )
+        if params is None:
+            params = state.memory.like_params()
+        rows = read_rows(updates, params, row_mask=row_mask)
+        mean, state = step(rows.stored(), state)
         return as_update(mean, updates, params), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -62,11 +61,7 @@ def example_count(num_examples: int) -> int:
     return count
 
 
-def running_zeros(params: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: _mesh.zeros_like(x, wide(jnp.result_type(x))), params)
-
-
-def live_first(rows: Rows, workers: int = 1) -> tuple[jax.Array, jax.Array]:
+def live_first(rows: StoredRows, workers: int = 1) -> tuple[jax.Array, jax.Array]:
     """Each worker's row indices with the live ones first, and how many are live."""
     indices = jnp.arange(rows.count, dtype=jnp.int32).reshape(workers, -1)
     live = rows.live.reshape(workers, -1)

@@ -7,12 +7,19 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_surgery import _arguments, _keys, _mesh
+from optax_surgery import _arguments, _keys, _state
 from optax_surgery._ordering import lift
-from optax_surgery._ordering.balance import Vector, add, balance
-from optax_surgery._ordering.state import OrderingState, as_marks, record
+from optax_surgery._ordering.balance import balance
+from optax_surgery._ordering.state import (
+    OrderingState,
+    as_marks,
+    record,
+    sorted_by_marks,
+)
 from optax_surgery._paths import PyTree, refill
-from optax_surgery._stacked.rows import Rows
+from optax_surgery._stacked.colocated import Colocated
+from optax_surgery._stacked.rows import Vector
+from optax_surgery._stacked.stored import StoredRows
 
 
 class PairMemory(NamedTuple):
@@ -23,14 +30,26 @@ class PairMemory(NamedTuple):
     unpaired_is_finite: jax.Array
 
     def next_epoch(self) -> "PairMemory":
-        return jax.tree.map(_mesh.zeros_like, self)
+        return _state.zeros_like(self)
+
+    def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
+        return sorted_by_marks(order, marks)
+
+    def like_params(self) -> PyTree:
+        return self.signed_sum
 
 
 class CoordinatedMemory(NamedTuple):
     signed_sum: PyTree
 
     def next_epoch(self) -> "CoordinatedMemory":
-        return jax.tree.map(_mesh.zeros_like, self)
+        return _state.zeros_like(self)
+
+    def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
+        return sorted_by_marks(order, marks)
+
+    def like_params(self) -> PyTree:
+        return self.signed_sum
 
 
 def pair_grab(
@@ -53,7 +72,7 @@ def pair_grab(
     """
 
     def init_memory(params: PyTree) -> PairMemory:
-        zeros = lift.running_zeros
+        zeros = _state.zero_sums
         return PairMemory(zeros(params), zeros(params), jnp.zeros((), bool))
 
     shape = (lift.example_count(num_examples),)
@@ -89,21 +108,23 @@ def cd_grab(
     workers = _arguments.integer("num_workers", num_workers)
     check_divisible("num_examples", count, workers)
 
-    def step(rows: Rows, state: OrderingState) -> Any:
-        check_divisible("The batch size", rows.count, workers)
-        indices, counts = lift.live_first(rows, workers)
-        total = jax.tree.leaves(state.memory.signed_sum)
-        signs, total = _balance_pairs(rows.colocated(), indices, counts, total)
-        memory = CoordinatedMemory(refill(state.memory.signed_sum, total))
-        mean = rows.combine(rows.mean_weights())
-        return mean, record(state, as_marks(signs), counts, memory)
-
     def init_memory(params: PyTree) -> CoordinatedMemory:
-        return CoordinatedMemory(lift.running_zeros(params))
+        return CoordinatedMemory(_state.zero_sums(params))
 
     return lift.ordering(
-        (workers, count // workers), key, initial_order, init_memory, step
+        (workers, count // workers), key, initial_order, init_memory, _coordinated_step
     )
+
+
+@jax.jit
+def _coordinated_step(rows: StoredRows, state: OrderingState) -> Any:
+    workers = len(state.order)
+    check_divisible("The batch size", rows.count, workers)
+    indices, counts = lift.live_first(rows, workers)
+    total = jax.tree.leaves(state.memory.signed_sum)
+    signs, total = _balance_pairs(rows.colocated(), indices, counts, total)
+    memory = CoordinatedMemory(refill(state.memory.signed_sum, total))
+    return rows.mean(), record(state, as_marks(signs), counts, memory)
 
 
 def check_divisible(name: str, value: int, workers: int) -> None:
@@ -115,7 +136,7 @@ def check_divisible(name: str, value: int, workers: int) -> None:
 
 
 def _balance_pairs(
-    rows: Rows, indices: jax.Array, counts: jax.Array, total: Vector
+    rows: Colocated, indices: jax.Array, counts: jax.Array, total: Vector
 ) -> tuple[jax.Array, Vector]:
     """Signs for `indices`, `[workers, rows]`, whose first `counts` pair up in turn."""
     workers, pairs = len(indices), indices.shape[1] // 2
@@ -132,7 +153,8 @@ def _balance_pairs(
     return signs.at[:, : 2 * pairs].set(both), total
 
 
-def _pair_step(rows: Rows, state: OrderingState) -> Any:
+@jax.jit
+def _pair_step(rows: StoredRows, state: OrderingState) -> Any:
     memory, whole = state.memory, rows.colocated()
     total, unpaired = map(jax.tree.leaves, (memory.signed_sum, memory.unpaired))
     (indices,), (count,) = lift.live_first(rows)
@@ -141,9 +163,9 @@ def _pair_step(rows: Rows, state: OrderingState) -> Any:
     completes = (state.position % 2 == 1) & (count > 0)
 
     def complete(total: Vector) -> tuple[jax.Array, Vector]:
-        def difference(at: jax.Array) -> Rows:
+        def difference(at: jax.Array) -> Colocated:
             row = whole.take(indices[:1])
-            return row.minus_vector(unpaired).scaled(jnp.full(1, -1.0))
+            return row.minus_vector(whole.shard(unpaired)).scaled(jnp.full(1, -1.0))
 
         return balance(whole, difference, memory.unpaired_is_finite[None], total)
 
@@ -160,9 +182,10 @@ def _pair_step(rows: Rows, state: OrderingState) -> Any:
 
     def hold(_: Any) -> tuple[Vector, jax.Array]:
         row = whole.take(indices[count - 1][None])
-        finite = jnp.isfinite(row.peaks())
-        zeros = list(map(_mesh.zeros_like, unpaired))
-        return add(zeros, row.masked(finite).combine(jnp.ones(1))), finite[0]
+        finite = jnp.isfinite(row.peaks())[0]
+        held = _state.cast_like(row.unshard(row.combine(jnp.ones(1), None)), unpaired)
+        # With a `where`, XLA would work out `finite` again for every leaf.
+        return lax.cond(finite, lambda x: x, _state.zeros_like, held), finite
 
     unpaired, is_finite = lax.cond(
         (count - used) % 2 == 1,
@@ -173,5 +196,4 @@ def _pair_step(rows: Rows, state: OrderingState) -> Any:
     memory = PairMemory(
         refill(memory.signed_sum, total), refill(memory.unpaired, unpaired), is_finite
     )
-    mean = rows.combine(rows.mean_weights())
-    return mean, record(state, as_marks(signs), count[None], memory)
+    return rows.mean(), record(state, as_marks(signs), count[None], memory)

@@ -8,15 +8,22 @@ import optax
 
 from optax_surgery import _keys
 from optax_surgery._ordering import lift
-from optax_surgery._ordering.state import MIDDLE, OrderingState, record
-from optax_surgery._stacked.rows import Rows
+from optax_surgery._ordering.state import MIDDLE, OrderingState, record, shuffled
+from optax_surgery._stacked.stored import StoredRows
 
 
+@_keys.keyed_state
 class ReshuffleMemory(NamedTuple):
     key: jax.Array
 
     def next_epoch(self) -> "ReshuffleMemory":
         return ReshuffleMemory(_keys.advance(self.key)[0])
+
+    def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
+        return shuffled(_keys.advance(self.key)[1], order.shape)
+
+    def like_params(self) -> None:
+        return None
 
 
 def reshuffle(
@@ -27,12 +34,13 @@ def reshuffle(
     The baseline for `grab`, with the same first order for the same `key`.
     """
 
-    def step(rows: Rows, state: OrderingState) -> Any:
-        marks = jnp.full((1, rows.count), MIDDLE, jnp.int8)
-        state = record(state, marks, lift.live_first(rows)[1], state.memory)
-        return rows.combine(rows.mean_weights()), state
-
     shape = (lift.example_count(num_examples),)
     return lift.ordering(
-        shape, key, None, lambda _: ReshuffleMemory(_keys.data(key)), step
+        shape, key, None, lambda _: ReshuffleMemory(_keys.data(key)), _step
     )
+
+
+@jax.jit
+def _step(rows: StoredRows, state: OrderingState) -> Any:
+    marks = jnp.full((1, rows.count), MIDDLE, jnp.int8)
+    return rows.mean(), record(state, marks, lift.live_first(rows)[1], state.memory)

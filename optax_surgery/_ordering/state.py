@@ -1,6 +1,6 @@
 """What all orderings share: this epoch's order and a mark at each position."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,22 @@ import numpy as np
 from jax import lax
 
 from optax_surgery import _arguments, _keys
+from optax_surgery._paths import PyTree
 
 # A mark is where the example goes in the next order. FRONT and BACK are its sign.
 UNSEEN, FRONT, BACK, MIDDLE = 0, 1, -1, 2
+
+
+class Memory(Protocol):
+    """An ordering's own state."""
+
+    def next_epoch(self) -> Self: ...
+
+    def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
+        """Called on the result of `next_epoch`."""
+
+    def like_params(self) -> PyTree:
+        """A tree with the parameters' shapes and shardings, or None."""
 
 
 class OrderingState(NamedTuple):
@@ -21,7 +34,7 @@ class OrderingState(NamedTuple):
       marks: An int8 for each position in `order`.
       position: How many examples this epoch has been fed.
       overrun: Whether any epoch was fed more examples than it has.
-      memory: The method's own state, with a `next_epoch()` method.
+      memory: The method's own state, a `Memory`.
     """
 
     order: jax.Array

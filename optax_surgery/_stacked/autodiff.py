@@ -10,7 +10,7 @@ from jax import lax
 
 from optax_surgery import _arguments, _mesh
 from optax_surgery._paths import PyTree, refill
-from optax_surgery._stacked import factoring
+from optax_surgery._stacked import find_factors
 
 Function = Callable[..., Any]
 Functions = Function | Sequence[Function] | Mapping[Any, Function]
@@ -102,7 +102,9 @@ def value_and_example_grads(
         value_and_grad = jax.value_and_grad(loss_of, has_aux=True)
         over_rows = functools.partial(_map_rows, chunk_size=chunk_size)
         if factored:
-            value, grads = factoring.map_grads(value_and_grad, params, data, over_rows)
+            value, grads = find_factors.map_grads(
+                value_and_grad, params, data, over_rows
+            )
         else:
             (value, grads), _ = over_rows(
                 lambda row: (value_and_grad(params, row), None), data
@@ -213,6 +215,9 @@ def _map_rows(fn: Function, rows: PyTree, chunk_size: int | None) -> Any:
     if chunk_size is None:
         return jax.vmap(fn, out_axes=(0, None))(rows)
     rows = jax.tree.map(lambda x: _mesh.gather_rows(x, ()), rows)
+    count = len(jax.tree.leaves(rows)[0])
+    if not _arguments.is_traced(jnp.arange(count)):
+        return _map_eagerly(fn, rows, count, chunk_size)
     batch_size = None if chunk_size == 1 else chunk_size
     has_common = False
 
@@ -224,6 +229,20 @@ def _map_rows(fn: Function, rows: PyTree, chunk_size: int | None) -> Any:
 
     stacked = lax.map(stacked_only, rows, batch_size=batch_size)
     return stacked, fn(jax.tree.map(lambda x: x[0], rows))[1] if has_common else None
+
+
+def _map_eagerly(fn: Function, rows: PyTree, count: int, chunk_size: int) -> Any:
+    """Outside `jit`, `lax.map` would compile `fn` again at every call."""
+
+    def run_chunk(start: int) -> Any:
+        if chunk_size > 1:
+            chunk = jax.tree.map(lambda x: x[start : start + chunk_size], rows)
+            return _map_rows(fn, chunk, None)
+        stacked, common = fn(jax.tree.map(lambda x: x[start], rows))
+        return jax.tree.map(lambda x: jnp.expand_dims(x, 0), stacked), common
+
+    chunks, common = zip(*map(run_chunk, range(0, count, chunk_size)))
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *chunks), common[0]
 
 
 def _split_arguments(

@@ -1,7 +1,13 @@
-"""Contractions of dense arrays, in the form that suits the backend and the mesh."""
+"""Contractions of dense arrays, in the form that suits the backend.
 
+The form depends on the array and the platform alone. Each function is under `jit`, so
+that leaves of one shape are traced once.
+"""
+
+import collections
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +15,22 @@ from jax import lax
 
 from optax_surgery import _mesh
 from optax_surgery._numerics import peak, per_row, wide, widen
+from optax_surgery._stacked import tiles
 
-# XLA's CPU matrix product is several times slower on a few very long rows than on
-# pieces of them that fit in the cache.
-_CPU_PIECE_ELEMENTS = 2**16
-_CPU_MIN_PIECE_COLUMNS = 4096
-# Up to this many rows, it is faster still to multiply by one of them at a time.
-_CPU_VECTOR_ROWS = 12
+# XLA's CPU matrix product copies its operands, and is several times slower on a few
+# very long rows than on tiles of them that fit in the cache.
+_CPU_TILE_ELEMENTS = 2**16
+_CPU_MIN_TILE_COLUMNS = 4096
+# A product this small gets one thread. Past this many rows, a batch of two is faster.
+_CPU_ONE_THREAD_ROWS = 12
 # Up to this many rows, a weighted sum written out fuses with what comes after it.
 _CPU_UNROLLED_ROWS = 16
-# Gathering a leaf smaller than this costs less than a loop would.
-_SMALL_LEAF = 1024
+# Where tiles only have to bound a copy, and needn't fit in a cache.
+_FEW_TILES = 32
+# `jit(in_shardings=...)` leaves no mesh in the types. Those tiles suit one this large.
+_UNSEEN_DEVICES = 64
+# Loops run side by side, but are slow to compile.
+_LOOPS_FOR_LIKE_LEAVES = 8
 
 
 def contract(
@@ -52,81 +63,136 @@ def contract(
     )
 
 
-def gram(x: jax.Array, factors: jax.Array | None = None) -> jax.Array:
-    """Real inner products between the rows of `x`, each times its factor."""
-    if jnp.iscomplexobj(x):
-        return gram(x.real, factors) + gram(x.imag, factors)
-    return _mesh.by_backend(
-        x,
-        cpu=lambda: _cpu_gram(x, factors),
-        default=lambda: _mesh_gram(scale_rows(x, factors)),
+def contract_in_bfloat16(
+    a: jax.Array,
+    b: jax.Array,
+    a_axes: Sequence[int],
+    b_axes: Sequence[int],
+) -> jax.Array:
+    """`contract`, as exact, from the bfloat16 products that tensor cores make."""
+    if not {a.dtype, b.dtype} <= {jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)}:
+        return contract(a, b, a_axes, b_axes)
+
+    def by_parts() -> jax.Array:
+        b_parts = _bfloat16_parts(b)
+        terms = [
+            contract(a_part, b_part, a_axes, b_axes)
+            for i, a_part in enumerate(_bfloat16_parts(a))
+            for b_part in b_parts[: 3 - i]  # the rest are under float32's rounding
+        ]
+        return functools.reduce(jnp.add, reversed(terms))
+
+    return lax.platform_dependent(
+        cpu=lambda: contract(a, b, a_axes, b_axes), default=by_parts
     )
 
 
-def _plain_gram(x: jax.Array) -> jax.Array:
-    axes = range(1, x.ndim)
-    return contract(x, x, axes, axes)
+def _bfloat16_parts(x: jax.Array) -> list[jax.Array]:
+    """Arrays that sum to `x`, largest first."""
+    if x.dtype == jnp.bfloat16:
+        return [x]
+    parts = []
+    for _ in range(3):
+        # XLA may skip the rounding in a cast that is undone, but not this one.
+        part = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+        parts.append(part.astype(jnp.bfloat16))
+        x = x - part
+    return parts
 
 
-def _cpu_gram(x: jax.Array, factors: jax.Array | None) -> jax.Array:
-    rows = len(x)
-    flat = x.reshape(rows, math.prod(x.shape[1:]))
-    width = max(_CPU_PIECE_ELEMENTS // rows // 64 * 64, _CPU_MIN_PIECE_COLUMNS)
-    pieces = flat.shape[1] // width
-    if pieces < 2:
-        return _plain_gram(widen(scale_rows(flat, factors)))
-
-    def add_piece(i: jax.Array, total: jax.Array) -> jax.Array:
-        piece = lax.dynamic_slice_in_dim(flat, i * width, width, axis=1)
-        piece = widen(scale_rows(piece, factors))
-        if rows <= _CPU_VECTOR_ROWS:
-            return total + lax.map(lambda row: contract(piece, row, [1], [0]), piece)
-        # A product this small gets one thread, and a batch of them several.
-        quarters = piece.reshape(rows, 4, -1).swapaxes(0, 1)
-        return total + jax.vmap(_plain_gram)(quarters).sum(0)
-
-    rest = _plain_gram(widen(scale_rows(flat[:, pieces * width :], factors)))
-    return lax.fori_loop(0, pieces, add_piece, rest)
+def grams(arrays: Sequence[jax.Array], factors: jax.Array | None) -> list[jax.Array]:
+    """Terms of the real inner products between rows, each row times its factor."""
+    # Like leaves share loops. On a mesh, their types don't show all of their sharding.
+    alike = collections.defaultdict(list)
+    for i, x in enumerate(arrays):
+        alike[jax.typeof(x) if _mesh.mesh_of(x).empty else i].append(x)
+    return [
+        _gram(group[i::_LOOPS_FOR_LIKE_LEAVES], factors)
+        for group in alike.values()
+        for i in range(min(len(group), _LOOPS_FOR_LIKE_LEAVES))
+    ]
 
 
-def _mesh_gram(x: jax.Array) -> jax.Array:
-    """Bounds what the compiler gathers if it has put the rows on an Auto axis.
+@jax.jit
+def _gram(arrays: list[jax.Array], factors: jax.Array | None) -> jax.Array:
+    first, count = arrays[0], _cpu_tiles(arrays[0])
+    if jnp.iscomplexobj(first):
+        return _gram([part for x in arrays for part in (x.real, x.imag)], factors)
 
-    It then gathers one piece at a time. A piece takes every k-th index of a dimension,
-    so cutting it moves nothing if that dimension is the sharded one instead.
-    """
-    devices = _mesh.auto_devices(x)
-    most = math.gcd(len(x), devices)
-    if most == 1 or math.prod(x.shape[1:]) < _SMALL_LEAF:
-        return _plain_gram(x)
-    spec = _mesh.spec(x)
+    def of_rows(rows: jax.Array) -> jax.Array:
+        rows, axes = scale_rows(rows, factors), range(1, rows.ndim)
+        return contract(rows, rows, axes, axes)
 
-    def pieces_along(axis: int) -> int:
-        local = x.shape[axis] // _mesh.size(x, spec[axis])
-        local //= math.gcd(local, devices)
-        return max(k for k in range(1, most + 1) if local % k == 0)
+    def whole() -> jax.Array:
+        return functools.reduce(jnp.add, map(of_rows, arrays))
 
-    axis = max(range(1, x.ndim), key=pieces_along)
-    pieces = pieces_along(axis)
-    cut = lax.reshape(
-        x,
-        (*x.shape[:axis], x.shape[axis] // pieces, pieces, *x.shape[axis + 1 :]),
-        out_sharding=_mesh.sharding(x, (*spec[: axis + 1], (), *spec[axis + 1 :])),
+    def cpu() -> jax.Array:
+        # Tiles of flat rows are quicker to take, but a mesh may divide any dimension.
+        flatten = _mesh.mesh_of(first).empty
+        by_group = tiles.fold_tiles(
+            lambda tile: _cpu_grams(widen(scale_rows(tile, factors))),
+            [x.reshape(len(x), -1) if flatten else x for x in arrays],
+            count,
+            min_groups=2 if len(first) > _CPU_ONE_THREAD_ROWS else 1,
+        )
+        return by_group.sum(range(by_group.ndim - 2))
+
+    def accelerator() -> jax.Array:
+        if factors is None:
+            return whole()
+        few = min(count, _FEW_TILES)
+        return tiles.fold_tiles(of_rows, arrays, few, min_groups=_UNSEEN_DEVICES)
+
+    return (
+        whole() if count < 2 else lax.platform_dependent(cpu=cpu, default=accelerator)
     )
 
-    def piece_gram(i: jax.Array) -> jax.Array:
-        return _plain_gram(lax.dynamic_index_in_dim(cut, i, axis + 1, keepdims=False))
 
-    return lax.map(piece_gram, jnp.arange(pieces)).sum(0)
+def _cpu_tiles(x: jax.Array) -> int:
+    columns = max(_CPU_TILE_ELEMENTS // len(x), _CPU_MIN_TILE_COLUMNS)
+    return math.prod(x.shape[1:]) // columns
 
 
+def _cpu_grams(tile: jax.Array) -> jax.Array:
+    """A Gram matrix for each group, so that devices add theirs after the loop."""
+
+    groups, columns = tile.shape[1::2], math.prod(tile.shape[2::2])
+    spec = _mesh.spec(tile)
+    tile = lax.reshape(
+        tile.transpose(*range(1, tile.ndim, 2), *range(0, tile.ndim, 2)),
+        (*groups, len(tile), columns),
+        out_sharding=_mesh.sharding(tile, spec[1::2]),
+    )
+    return jnp.vectorize(_cpu_gram, signature="(r,c)->(r,r)")(tile)
+
+
+def _cpu_gram(x: jax.Array) -> jax.Array:
+    if len(x) != 2:
+        return contract(x, x, [1], [1])
+    # So few products are faster one by one.
+    aa, ab, bb = (contract(x[i], x[j], [0], [0]) for i, j in ((0, 0), (0, 1), (1, 1)))
+    return jnp.array([[aa, ab], [ab, bb]])
+
+
+@jax.jit
 def row_peaks(x: jax.Array) -> jax.Array:
-    if math.prod(x.shape[1:]) < _CPU_PIECE_ELEMENTS:
-        return peak(x, 1)
-    # On a CPU, the magnitudes of all rows at once would be a second copy of them.
-    return _mesh.by_backend(
-        x, cpu=lambda: lax.map(lambda row: peak(row, 0), x), default=lambda: peak(x, 1)
-    )
+    def whole(rows: jax.Array = x) -> jax.Array:
+        return peak(rows, 1)
+
+    def cpu() -> jax.Array:
+        # The magnitudes of all rows at once would be a second copy of them.
+        return tiles.fold_tiles(whole, [x], count, op=jnp.maximum)
+
+    count = _cpu_tiles(x)
+    return whole() if count < 2 else lax.platform_dependent(cpu=cpu, default=whole)
+
+
+def reduce_rows(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`fn(x)`, for a function that treats each coordinate alone, and copies `x`."""
+    count = min(_cpu_tiles(x), _FEW_TILES)
+    if count < 2:
+        return fn(x)
+    return tiles.reduce_rows_by_tile(fn, x, count, min_groups=_UNSEEN_DEVICES)
 
 
 def keep_rows(x: jax.Array, mask: jax.Array | None) -> jax.Array:
@@ -135,27 +201,43 @@ def keep_rows(x: jax.Array, mask: jax.Array | None) -> jax.Array:
 
 
 def scale_rows(x: jax.Array, factors: jax.Array | None) -> jax.Array:
-    """A factor of zero clears its row, even of NaN."""
     if factors is None:
         return x
-    rows = widen(keep_rows(x, factors != 0))
-    return rows * per_row(factors.astype(rows.dtype), rows)
+    return widen(x) * per_row(factors.astype(wide(x.dtype)), x)
 
 
+@jax.jit
 def combine(x: jax.Array, weights: jax.Array, mask: jax.Array | None) -> jax.Array:
     """The weighted sum of the rows of `x` that `mask` keeps."""
     weights = weights.astype(wide(x.dtype))
 
-    def product() -> jax.Array:
-        return contract(keep_rows(x, mask), weights, [0], [0])
+    def fused(rows: jax.Array = x) -> jax.Array:
+        return scale_rows(keep_rows(rows, mask), weights).sum(axis=0)
+
+    def unrolled() -> jax.Array:
+        terms = list(map(jnp.multiply, jnp.unstack(weights), jnp.unstack(x)))
+        if mask is not None:
+            terms = [jnp.where(*pair, 0) for pair in zip(jnp.unstack(mask), terms)]
+        return functools.reduce(jnp.add, terms)
+
+    def flat_product(weights: jax.Array = weights) -> jax.Array:
+        flat = keep_rows(x, mask).reshape(len(x), x.size // len(x))
+        product = contract(weights, flat, [0], [0])
+        return product.reshape(*weights.shape[1:], *x.shape[1:])
 
     def cpu() -> jax.Array:
-        if len(x) > _CPU_UNROLLED_ROWS:
-            flat = keep_rows(x, mask).reshape(len(x), math.prod(x.shape[1:]))
-            return contract(weights, flat, [0], [0]).reshape(x.shape[1:])
-        terms = [weights[i] * widen(x[i]) for i in range(len(x))]
-        if mask is not None:
-            terms = [jnp.where(mask[i], term, 0) for i, term in enumerate(terms)]
-        return sum(terms[1:], terms[0])
+        # A CPU fuses nothing into a sum or a product, so copies masked or narrow rows.
+        count, has_mesh = _cpu_tiles(x), not _mesh.mesh_of(x).empty
+        if count < 2 and (has_mesh or len(x) < 4):
+            return fused()
+        if count < 2:
+            # A product of matrices is a library's; one with a vector is compiled anew.
+            return flat_product(jnp.stack([weights, weights], axis=1))[0]
+        if x.dtype == weights.dtype and not has_mesh:
+            if len(x) <= _CPU_UNROLLED_ROWS:
+                return unrolled()
+            if mask is None:
+                return flat_product()
+        return tiles.reduce_rows_by_tile(fused, x, count)
 
-    return _mesh.by_backend(x, cpu=cpu, default=product)
+    return lax.platform_dependent(cpu=cpu, default=fused)

@@ -17,7 +17,7 @@ from jax import lax
 
 from optax_surgery import _mesh
 from optax_surgery._numerics import normalizer, peak, per_row, wide, widen
-from optax_surgery._stacked.contraction import contract, keep_rows
+from optax_surgery._stacked.contraction import contract, contract_in_bfloat16, keep_rows
 from optax_surgery._stacked.dense import take_rows
 
 
@@ -45,16 +45,17 @@ class Offset(NamedTuple):
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["products", "offsets", "seal"],
-    meta_fields=["row_shape", "dtype", "left_axes"],
+    data_fields=["products", "offsets", "sentinel"],
+    meta_fields=["row_shape", "dtype", "left_axes", "in_bfloat16"],
 )
 @dataclasses.dataclass(frozen=True)
 class Factored:
-    """The sum of `products` and `offsets`, with the methods of `Dense`.
+    """A `Leaf` that is the sum of `products` and `offsets`.
 
     `left_axes` are the axes of a row that left factors span, and include axis 0.
-    `seal` is a bool for each row while users hold the leaf. Arithmetic mapped over the
-    tree, which is wrong for factors, gives itself away by changing its dtype.
+    `in_bfloat16` says that the model multiplied in bfloat16, so this leaf does too.
+    `sentinel` is a bool for each row while users hold the leaf. Arithmetic mapped over
+    the tree, which is wrong for factors, gives itself away by changing its dtype.
     """
 
     products: tuple[Product, ...]
@@ -62,7 +63,8 @@ class Factored:
     row_shape: tuple[int, ...]
     dtype: jnp.dtype
     left_axes: tuple[int, ...]
-    seal: jax.Array | None = None
+    in_bfloat16: bool
+    sentinel: jax.Array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,6 +81,10 @@ class Factored:
     def _right_axes(self) -> tuple[int, ...]:
         return tuple(i for i in range(len(self.row_shape)) if i not in self.left_axes)
 
+    @property
+    def _contract(self) -> Callable[..., jax.Array]:
+        return contract_in_bfloat16 if self.in_bfloat16 else contract
+
     def gram(self, factors: jax.Array | None = None) -> jax.Array:
         if factors is not None:
             return self.scaled(factors).gram()
@@ -87,7 +93,7 @@ class Factored:
         if only_lookups and rows * self.width > 64 * math.prod(self.row_shape):
             # For long sequences of tokens, building one row at a time is cheaper.
             return lax.map(lambda i: self.inner(self._row(i)), jnp.arange(rows))
-        terms = [_cross(a, b) for a in self.products for b in self.products]
+        terms = [self._cross(a, b) for a in self.products for b in self.products]
         for amounts, vector in self.offsets:
             with_products = self._inner(vector, offsets=False)
             terms.append(jnp.outer(self.inner(vector), amounts))
@@ -107,7 +113,7 @@ class Factored:
             if product.is_lookup:
                 terms.append(_scatter(left, right, self.row_shape))
             else:
-                term = contract(left, right, [0, 1], [0, 1])
+                term = self._contract(left, right, [0, 1], [0, 1])
                 terms.append(term.transpose([order.index(i) for i in range(term.ndim)]))
         for amounts, vector in self.offsets:
             amounts = weights * keep_rows(amounts, mask)
@@ -115,7 +121,6 @@ class Factored:
         return _sum(_mesh.reshard(term, _mesh.spec(terms[0])) for term in terms)
 
     def peaks(self) -> jax.Array:
-        """Like `Dense.peaks`, to within the number of terms."""
         sizes = [
             peak(p.right, 1) * (1 if p.is_lookup else peak(p.left, 1))
             for p in self.products
@@ -126,23 +131,23 @@ class Factored:
         return peak(jnp.stack(sizes, axis=1), 1)
 
     def scaled(self, factors: jax.Array) -> Self:
-        keep = factors != 0
         factors = factors.astype(wide(self.dtype))
 
         # One factor is brought to 1, since each is squared apart from the other.
         def scale_product(product: Product) -> Product:
-            left, right = (keep_rows(factor, keep) for factor in product)
+            left, right = product
             if not product.is_lookup:
                 size = peak(left, 1)
                 unit = normalizer(jnp.where(size == 0, 1, size))
                 left = left * per_row(unit, left)
-                right = keep_rows(right / per_row(unit, right), size != 0)
+                right = right * per_row(jnp.where(size == 0, 0, 1 / unit), right)
             return Product(left, right * per_row(factors, right))
 
         def scale_offset(amounts: jax.Array, vector: jax.Array) -> Offset:
-            unit = normalizer(peak(vector, 0))
-            vector = jnp.where(jnp.any(keep), vector * unit, 0)
-            return Offset(keep_rows(amounts, keep) * (factors / unit), vector)
+            size = peak(vector, 0)
+            unit = normalizer(size)
+            stretch = jnp.where(size == 0, 0, factors / unit)
+            return Offset(amounts * stretch, vector * unit)
 
         return dataclasses.replace(
             self,
@@ -168,11 +173,11 @@ class Factored:
         return dataclasses.replace(self, offsets=(*self.offsets, offset))
 
     def to_array(self) -> jax.Array:
-        whole = self.colocated(())
+        whole = self.gather_rows(())
         return jax.vmap(whole._row)(jnp.arange(self.shape[0])).astype(self.dtype)
 
-    def colocated(self, row_axes: _mesh.Axes) -> Self:
-        """Gives each device the factors of all rows, which are small."""
+    def gather_rows(self, row_axes: _mesh.Axes) -> Self:
+        """Gives each device the factors of all rows."""
         return self._map_rows(lambda x: _mesh.gather_rows(x, row_axes))
 
     def _row(self, index: jax.Array) -> jax.Array:
@@ -192,7 +197,8 @@ class Factored:
             if product.is_lookup:
                 mapped = take_rows(vector, left)
             else:
-                mapped = contract(left, vector, range(2, left.ndim), self.left_axes)
+                axes = range(2, left.ndim)
+                mapped = self._contract(left, vector, axes, self.left_axes)
             mapped = _mesh.place_like(widen(mapped), right)
             terms.append(jnp.sum(mapped * right, axis=range(1, right.ndim)))
         for amounts, own in self.offsets if offsets else ():
@@ -200,29 +206,27 @@ class Factored:
             terms.append(amounts * contract(own, vector, axes, axes))
         return _sum(terms)
 
+    def _cross(self, a: Product, b: Product) -> jax.Array:
+        """Inner products of the rows of `a` with the rows of `b`."""
+
+        def dots(x: jax.Array, y: jax.Array) -> jax.Array:
+            """Between all positions of all rows: `[rows, p, rows, q]`."""
+            return self._contract(x, y, range(2, x.ndim), range(2, x.ndim))
+
+        if a.is_lookup and b.is_lookup:
+            lefts = a.left[:, :, None, None] == b.left[None, None]
+        elif a.is_lookup:
+            lefts = take_rows(jnp.moveaxis(b.left, 2, 0), a.left)
+        elif b.is_lookup:
+            return self._cross(b, a).T
+        else:
+            lefts = dots(a.left, b.left)
+        rights = dots(a.right, b.right)
+        return jnp.sum(_mesh.replicate(lefts) * _mesh.replicate(rights), axis=(1, 3))
+
 
 def _sum(terms: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(operator.add, terms)
-
-
-def _dots(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Inner products between all positions of all rows: `[rows, p, rows, q]`."""
-    axes = range(2, a.ndim)
-    return contract(a, b, axes, axes)
-
-
-def _cross(a: Product, b: Product) -> jax.Array:
-    """Inner products of the rows of `a` with the rows of `b`."""
-    if a.is_lookup and b.is_lookup:
-        lefts = a.left[:, :, None, None] == b.left[None, None]
-    elif a.is_lookup:
-        lefts = take_rows(jnp.moveaxis(b.left, 2, 0), a.left)
-    elif b.is_lookup:
-        return _cross(b, a).T
-    else:
-        lefts = _dots(a.left, b.left)
-    rights = _dots(a.right, b.right)
-    return jnp.sum(_mesh.replicate(lefts) * _mesh.replicate(rights), axis=(1, 3))
 
 
 def _scatter(ids: jax.Array, values: jax.Array, shape: tuple[int, ...]) -> jax.Array:

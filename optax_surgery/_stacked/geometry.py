@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from optax_surgery import _mesh
-from optax_surgery._numerics import divide, is_safe_square, normalizer
-from optax_surgery._stacked.rows import Rows
+from optax_surgery._numerics import divide
+from optax_surgery._stacked.rows import Rows, mean_weights
 
 # A weight is about a ratio of norms, and must fit in the dtype with room to spare.
 _SMALLEST_RATIO = {32: 2.0**-100, 64: 2.0**-900}
@@ -25,7 +24,7 @@ class Geometry(NamedTuple):
     """What a method knows of the rows. Masked and non-finite rows appear as zero rows.
 
     Attributes:
-      norms: Norms as fractions of the largest.
+      relative_norms: Norms as fractions of the largest.
       cosines: Cosines, with 1 on the diagonal for every row but a zero one.
       stats: The norms themselves and the cosines, with NaN for a non-finite row.
       log_scale: The logarithm of the largest norm.
@@ -33,7 +32,7 @@ class Geometry(NamedTuple):
       broken: The rows that count and hold a NaN or an infinity.
     """
 
-    norms: jax.Array
+    relative_norms: jax.Array
     cosines: jax.Array
     stats: TaskStats
     log_scale: jax.Array
@@ -41,45 +40,39 @@ class Geometry(NamedTuple):
     broken: jax.Array
 
     @property
+    def dtype(self) -> jnp.dtype:
+        return self.cosines.dtype
+
+    @property
     def num_live(self) -> jax.Array:
-        return self.live.sum(dtype=self.norms.dtype)
+        return self.live.sum(dtype=self.dtype)
 
     @property
     def mean_weights(self) -> jax.Array:
-        return divide(self.live.astype(self.norms.dtype), self.num_live)
+        return mean_weights(self.live, self.dtype)
 
     def to_weights(self, lengths: jax.Array) -> jax.Array:
         """The weights that take these lengths along the rows' directions."""
-        return divide(lengths, self.norms)
+        return divide(lengths, self.relative_norms)
+
+
+def measure(rows: Rows) -> Geometry:
+    return from_gram(*rows.rescaled_gram(), rows.live)
 
 
 @jax.jit
-def measure(rows: Rows) -> Geometry:
-    rows = rows.colocated()
-    live = rows.live
-    raw = rows.gram()
-
-    def as_is() -> tuple[jax.Array, jax.Array, jax.Array]:
-        return raw, jnp.ones_like(jnp.diag(raw)), jnp.zeros_like(live)
-
-    def rescaled() -> tuple[jax.Array, jax.Array, jax.Array]:
-        peaks = rows.peaks()
-        factors = normalizer(peaks)
-        usable = live & jnp.isfinite(peaks) & (peaks > 0)
-        gram = rows.gram(jnp.where(usable, factors, 0))
-        return gram, factors, live & ~jnp.isfinite(peaks)
-
-    # Rescaling costs passes over the rows, which ordinary gradients don't need.
-    in_range = jnp.all(is_safe_square(jnp.diag(raw)) | ~live)
-    gram, factors, broken = lax.cond(in_range, as_is, rescaled)
-
+def from_gram(gram: jax.Array, factors: jax.Array, live: jax.Array) -> Geometry:
+    """From the Gram matrix of the rows, each taken times its factor."""
+    broken = live & ~jnp.isfinite(jnp.diag(gram))
     present = live & ~broken & (jnp.diag(gram) > 0)
     lengths = jnp.sqrt(jnp.where(present, jnp.diag(gram), 0))
     cosines = divide(gram + gram.T, 2 * jnp.outer(lengths, lengths))
     cosines = jnp.where(jnp.diag(present), 1, jnp.clip(cosines, -1, 1))
 
     # In two steps, since a norm may overflow where the row's entries don't.
-    unit = jnp.min(jnp.where(present, factors, jnp.finfo(factors.dtype).max))
+    unit = jnp.where(jnp.max(lengths / factors) > 2.0**72, 2.0**-64, 1).astype(
+        gram.dtype
+    )
     relative = jnp.where(present, lengths * (unit / factors), 0)
     largest = relative.max()
     floor = _SMALLEST_RATIO[jnp.finfo(relative.dtype).bits]
@@ -89,6 +82,6 @@ def measure(rows: Rows) -> Geometry:
     reported = jnp.where(broken[:, None] | broken[None, :], jnp.nan, cosines)
     stats = TaskStats(
         jnp.where(broken, jnp.nan, lengths / factors),
-        _mesh.keep_whole(reported, raw, 2),
+        _mesh.replicate_leading(reported, 2, gram),
     )
     return Geometry(norms, cosines, stats, log_scale, live, broken)

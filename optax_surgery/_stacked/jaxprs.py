@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 from optax_surgery._paths import PyTree
 
@@ -67,15 +66,15 @@ def inputs_used(
     fn: Callable[[list[jax.Array]], list[jax.Array]], arrays: list[Any]
 ) -> list[list[bool]]:
     """For each output of `fn`, the inputs that its derivative depends on."""
+    # JAX has no supported form of this. Should it go, only `shared_mask` is lost.
+    from jax.interpreters.partial_eval import dce_jaxpr
 
     def tangents(primals: list[jax.Array], directions: list[jax.Array]) -> Any:
         return jax.linearize(fn, primals)[1](directions)
 
     jaxpr = jax.make_jaxpr(tangents)(arrays, arrays).jaxpr
     outputs = range(len(jaxpr.outvars))
-    used = [
-        partial_eval.dce_jaxpr(jaxpr, [i == j for j in outputs])[1] for i in outputs
-    ]
+    used = [dce_jaxpr(jaxpr, [i == j for j in outputs])[1] for i in outputs]
     return [flags[-len(arrays) :] for flags in used]
 
 

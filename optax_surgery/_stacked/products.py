@@ -1,7 +1,5 @@
 """The public operations on stacked gradients."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -9,7 +7,7 @@ from optax_surgery import _arguments, _mesh
 from optax_surgery._paths import PyTree
 from optax_surgery._stacked.geometry import TaskStats, measure
 from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import as_update, is_factored_leaf
+from optax_surgery._stacked.trees import as_update, is_factored_leaf
 
 
 def gram(grads: PyTree) -> jax.Array:
@@ -36,7 +34,7 @@ def inner(grads: PyTree, vector: PyTree) -> jax.Array:
         raise TypeError("vector must be a tree shaped like params, got None.")
     rows = read_rows(grads, vector, like="vector")
     products = rows.inner([jnp.asarray(part) for part in jax.tree.leaves(vector)])
-    return _mesh.local_part(products, rows.row_axes) if rows.row_axes else products
+    return rows.local_rows(products)
 
 
 def combine(grads: PyTree, weights: _arguments.PerTask) -> PyTree:
@@ -69,20 +67,3 @@ def task_stats(grads: PyTree) -> TaskStats:
 def is_factored(grads: PyTree) -> PyTree:
     """A tree shaped like `params`: True where the gradient is held as factors."""
     return jax.tree.map(is_factored_leaf, grads, is_leaf=is_factored_leaf)
-
-
-def apply_gradients(train_state: Any, grads: PyTree, **extra_args: Any) -> Any:
-    """`train_state.apply_gradients(grads=grads)`, with `extra_args` for the optimizer.
-
-    Flax's method can't pass `row_mask` or `task_losses` on. Set other fields, such as
-    batch statistics, with `.replace` on the result.
-    """
-    if not all(hasattr(train_state, name) for name in ("tx", "replace", "params")):
-        raise TypeError(
-            f"train_state must be a Flax TrainState, got {type(train_state).__name__}. "
-            "An nnx.Optimizer takes extra arguments in its own update method."
-        )
-    tx = _arguments.transformation("train_state.tx", train_state.tx)
-    bound = type(tx)(tx.init, lambda *args: tx.update(*args, **extra_args))
-    stepped = train_state.replace(tx=bound).apply_gradients(grads=grads)
-    return stepped.replace(tx=train_state.tx)

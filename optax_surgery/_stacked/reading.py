@@ -13,7 +13,10 @@ from optax_surgery import _arguments, _mesh
 from optax_surgery._paths import PyTree, describe, names
 from optax_surgery._stacked.dense import Dense
 from optax_surgery._stacked.factored import Factored
-from optax_surgery._stacked.rows import Leaf, Rows, is_factored_leaf
+from optax_surgery._stacked.leaf import Leaf
+from optax_surgery._stacked.rows import Rows
+from optax_surgery._stacked.stored import StoredRows
+from optax_surgery._stacked.trees import is_factored_leaf
 
 _REMEDY = (
     "Gradients must be stacked, [rows, *param.shape]: take them with "
@@ -46,18 +49,18 @@ def read_rows(
             f"{num_tasks}. Set num_tasks to the number of losses, or has_aux=True if "
             f"one is only a metric.{f' {_REMEDY}' if params is None else ''}"
         )
-    return Rows(leaves, _read_mask(row_mask, count, row_axes), count, row_axes)
+    return StoredRows(leaves, read_mask(row_mask, count, row_axes), count, row_axes)
 
 
 def _read_leaf(path: KeyPath, value: Any) -> Leaf:
     if isinstance(value, Factored):
-        if value.seal is not None and value.seal.dtype != bool:
+        if value.sentinel is not None and value.sentinel.dtype != bool:
             raise TypeError(
                 f"The factored gradient at {describe(path)} has had arithmetic done on "
                 "its factors, which gives a wrong result. Scale, clip or average after "
                 "the aggregator, or use factored=False."
             )
-        return dataclasses.replace(value, seal=None)
+        return dataclasses.replace(value, sentinel=None)
     dtype = getattr(value, "dtype", None)
     if dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(
@@ -128,7 +131,7 @@ def _count_rows(
     return first * devices
 
 
-def _read_mask(row_mask: Any, count: int, row_axes: _mesh.Axes) -> jax.Array | None:
+def read_mask(row_mask: Any, count: int, row_axes: _mesh.Axes = ()) -> jax.Array | None:
     if row_mask is None:
         return None
     if isinstance(row_mask, jax.Array) and (axes := _mesh.varying(row_mask)):
@@ -137,7 +140,7 @@ def _read_mask(row_mask: Any, count: int, row_axes: _mesh.Axes) -> jax.Array | N
                 f"In shard_map, row_mask varies over {axes}, and the rows over "
                 f"{row_axes}. Divide it as the rows are, or pass it whole."
             )
-        row_mask = _mesh.gather(row_mask, axes)
+        row_mask = _mesh.all_gather(row_mask, axes)
     mask = _arguments.vector("row_mask", row_mask, count)
     if mask.dtype != bool:
         raise TypeError(
@@ -145,3 +148,19 @@ def _read_mask(row_mask: Any, count: int, row_axes: _mesh.Axes) -> jax.Array | N
             "count; to weight them, scale the losses."
         )
     return _mesh.replicate(mask)
+
+
+def read_losses(extra_args: dict[str, Any], count: int, dtype: jnp.dtype) -> jax.Array:
+    if extra_args.get("task_losses") is None:
+        raise TypeError(
+            "This aggregator needs the losses: call tx.update(grads, state, params, "
+            "task_losses=losses), or surgery.apply_gradients(state, grads, "
+            "task_losses=losses) for a TrainState."
+        )
+    losses = _arguments.vector("task_losses", extra_args["task_losses"], count)
+    if _mesh.varying(losses):
+        raise ValueError(
+            f"In shard_map, task_losses varies over {_mesh.varying(losses)}. Average "
+            "it first with lax.pmean."
+        )
+    return _mesh.replicate(losses).astype(dtype)

@@ -74,8 +74,16 @@ def map_grads(
             ones = jnp.ones(rows, wide(weights[i].dtype))
             offsets = (Offset(_mesh.vary(ones, _mesh.varying(common[i])), common[i]),)
         dtype = jax.dtypes.canonicalize_dtype(weights[i].dtype)
+        in_bfloat16 = any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(leaves[i]))
+        sentinel = jnp.ones(rows, bool)
         leaves[i] = Factored(
-            leaves[i], offsets, weights[i].shape, dtype, left_axes, jnp.ones(rows, bool)
+            leaves[i],
+            offsets,
+            weights[i].shape,
+            dtype,
+            left_axes,
+            in_bfloat16,
+            sentinel,
         )
     return value, refill(params, leaves)
 
@@ -108,7 +116,7 @@ def _merge(terms: list[_Term]) -> tuple[Product, ...]:
     return tuple(
         Product(
             jnp.concatenate([term.left for term in group]),
-            jnp.concatenate([widen(term.right) for term in group]),
+            jnp.concatenate([term.right for term in group]),
         )
         for group in groups
         if group

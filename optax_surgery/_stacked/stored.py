@@ -1,0 +1,113 @@
+"""Rows that are held in memory, as dense or factored leaves."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_surgery import _mesh, _numerics
+from optax_surgery._paths import PyTree
+from optax_surgery._rescaling import Rescued
+from optax_surgery._stacked.colocated import Colocated, colocate, sum_over_leaves
+from optax_surgery._stacked.contraction import reduce_rows
+from optax_surgery._stacked.dense import Dense
+from optax_surgery._stacked.leaf import Leaf
+from optax_surgery._stacked.rows import Vector, mean_weights
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["leaves", "mask"],
+    meta_fields=["count", "row_axes"],
+)
+@dataclasses.dataclass(frozen=True)
+class StoredRows:
+    """`Rows`, wherever the user's program has put them.
+
+    Attributes:
+      leaves: One for each parameter.
+      mask: Which rows count, or None for all of them.
+      count: The number of rows, over all devices.
+      row_axes: The `shard_map` axes over which the rows are divided.
+    """
+
+    leaves: list[Leaf]
+    mask: jax.Array | None
+    count: int
+    row_axes: _mesh.Axes = ()
+
+    @property
+    def num_leaves(self) -> int:
+        return len(self.leaves)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return _numerics.real_dtype(self.leaves)
+
+    @property
+    def live(self) -> jax.Array:
+        return jnp.ones(self.count, bool) if self.mask is None else self.mask
+
+    @jax.jit
+    def gram(self) -> jax.Array:
+        return self.colocated().gram()
+
+    @jax.jit(static_argnames="by_leaf")
+    def rescaled_gram(self, by_leaf: bool = False) -> Rescued:
+        return self.colocated().rescaled_gram(self.live, by_leaf)
+
+    @jax.jit
+    def inner(self, vector: Vector) -> jax.Array:
+        if self.row_axes:
+            rows = self.colocated()
+            return rows.inner(rows.shard(vector))
+        parts = [leaf.inner(part) for leaf, part in zip(self.leaves, vector)]
+        return sum_over_leaves(parts, self.dtype)
+
+    @jax.jit
+    def combine(self, weights: jax.Array) -> Vector:
+        weights, mask = jax.tree.map(self.local_rows, (weights, self.mask))
+        parts = [leaf.combine(weights, mask) for leaf in self.leaves]
+        return lax.psum(parts, self.row_axes) if self.row_axes else parts
+
+    def masked(self, mask: jax.Array | None) -> Self:
+        return dataclasses.replace(self, mask=mask)
+
+    def subset(self, leaves: Sequence[int]) -> Self:
+        return dataclasses.replace(self, leaves=[self.leaves[i] for i in leaves])
+
+    def stored(self) -> Self:
+        return self
+
+    def local_rows(self, per_row: jax.Array) -> jax.Array:
+        return _mesh.local_shard(per_row, self.row_axes) if self.row_axes else per_row
+
+    @jax.jit
+    def replicate(self, state: PyTree) -> PyTree:
+        like = jax.tree.leaves(self.leaves[0])[0]
+        return jax.tree.map(
+            lambda x: _mesh.replicate_leading(x, min(x.ndim, 1), like), state
+        )
+
+    def mean(self) -> Vector:
+        return self.combine(mean_weights(self.live, self.dtype))
+
+    def colocated(self) -> Colocated:
+        return colocate(self.leaves, self.row_axes)
+
+    def with_arrays(self, arrays: Sequence[jax.Array]) -> Self:
+        """Other dense rows, masked and divided between devices as these are."""
+        return dataclasses.replace(self, leaves=list(map(Dense, arrays)))
+
+    def arrays(self) -> list[jax.Array]:
+        """Each leaf as an array, with all of its rows on each device."""
+        return [_mesh.gather_rows(x.to_array(), self.row_axes) for x in self.leaves]
+
+    def reduce(self, fn: Callable[[jax.Array], jax.Array]) -> Vector:
+        """`fn` takes all rows of a part of a leaf, and treats each coordinate alone."""
+        rows = self.with_arrays([leaf.to_array() for leaf in self.leaves]).colocated()
+        return rows.unshard([reduce_rows(fn, x.to_array()) for x in rows.leaves])

@@ -1,19 +1,36 @@
 # Every target sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+CHIPS ?= h100 tpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-peers papers comparisons
+.PHONY: demo test test-long test-newest-jax lint bench bench-peers papers comparisons
+.PHONY: accelerators compile-for-h100 compile-for-tpu
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/multitask_digits.py
 
-# The number of devices is fixed when JAX starts, so the sharded tests run apart.
-# A worker takes whole files, whose tests share compiled programs, and has one core.
-test: export OPENBLAS_NUM_THREADS = 1
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/sharded
-	JAX_NUM_CPU_DEVICES=8 $(BIN)/python -m pytest -q -n 2 tests/sharded
+	$(call pytest,not long,$(ARGS))
+
+test-long: $(VENV)/.test
+	$(call pytest,long,$(ARGS))
+
+# The extras hold JAX back for Flax NNX, so this runs all but NNX on the newest release.
+test-newest-jax: $(VENV)/.test
+	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts jax
+	rm $(VENV)/.test
+	$(call pytest,not long,--ignore tests/test_nnx.py $(ARGS))
+
+# XLA's flags and the number of devices are fixed when JAX starts, hence three runs.
+# A worker takes whole files, whose tests share compiled programs, and has one core.
+PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+BY_FILE = --dist loadfile --no-loadscope-reorder
+define pytest
+	$(PYTEST) $(BY_FILE) --quick-compile -m "$1 and not default_flags" --ignore tests/sharded $2
+	JAX_NUM_CPU_DEVICES=8 $(PYTEST) --quick-compile -m "$1 and not default_flags" tests/sharded $2
+	JAX_NUM_CPU_DEVICES=8 $(PYTEST) $(BY_FILE) -m "$1 and default_flags" $2
+endef
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -27,6 +44,18 @@ bench: $(VENV)/.examples
 bench-peers: $(VENV)/.examples $(VENV)/.peers
 	$(BIN)/python -m pip install --quiet --no-deps grab-sampler==0.1.3
 	$(BIN)/python -m benchmarks $(ARGS)
+
+accelerators:
+	$(MAKE) VENV=.venv-accelerators $(CHIPS:%=compile-for-%)
+
+# Compiling needs none of the CUDA libraries that the plug-in asks for.
+compile-for-h100: $(VENV)/.h100-compiler
+	jax=$$($(BIN)/python -c "import jax; print(jax.__version__)") && \
+	$(BIN)/python -m pip install --quiet --no-deps jax-cuda12-pjrt==$$jax jax-cuda12-plugin==$$jax
+	$(BIN)/python -m benchmarks.accelerators h100 $(ARGS)
+
+compile-for-tpu: $(VENV)/.tpu-compiler
+	TPU_SKIP_MDS_QUERY=1 $(BIN)/python -m benchmarks.accelerators tpu $(ARGS)
 
 papers: $(VENV)/.experiments
 	$(BIN)/python -m experiments.papers $(ARGS)

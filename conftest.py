@@ -19,19 +19,36 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Tracing and compiling tiny programs is most of the suite's time.
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000)
-xla_flags = ["--xla_cpu_parallel_codegen_split_count=1"]
-if jax.__version_info__ < (0, 11):  # later versions refuse the flag
-    xla_flags.append("--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *xla_flags])
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-compile",
+        action="store_true",
+        help="turn XLA's optimizations off, which halves the time for tiny programs",
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("quick_compile"):
+        return
+    jax.config.update("jax_disable_most_optimizations", True)
+    flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):  # later versions refuse the flag
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("default_flags") and item.config.option.quick_compile:
+        pytest.fail("This test is about XLA's default flags: drop --quick-compile.")
 
 
 def pytest_collection_modifyitems(items):
     """Starts the longest files first, so that the workers finish together."""
-    longest = {"test_hard_inputs", "test_pod_training", "test_reference"}
+    longest = {"test_contract", "test_hard_inputs", "test_pod_training", "test_scratch"}
     items.sort(key=lambda item: item.path.stem not in longest)
 
 
@@ -52,11 +69,3 @@ def _release_compiled_programs():
 @pytest.fixture(autouse=True)
 def _names_for_docstring_examples(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, optax=optax, surgery=optax_surgery)
-
-
-@pytest.fixture
-def optimized():
-    """Turns optimization back on, for tests of accuracy and those that run long."""
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)

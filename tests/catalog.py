@@ -123,6 +123,14 @@ WRAPPERS = [
 ]
 TRANSFORMS = METHODS + ORDERINGS + WRAPPERS
 
+
+def named(names):
+    return [next(x for x in TRANSFORMS if x.name == name) for name in names.split()]
+
+
+# The Gram-based methods share all but their solver, so one can stand for them.
+KINDS_OF_STATE = named("average pcgrad excess_mtl crmogm grab pair_grab") + WRAPPERS
+
 BALANCERS = {
     "famo": {},
     "uncertainty_weighting": {},

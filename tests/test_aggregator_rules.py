@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optax_surgery as surgery
-from tests.catalog import METHODS, ROWS, TRANSFORMS, extra_args
+from tests.catalog import METHODS, ROWS, TRANSFORMS, extra_args, named
 from tests.helpers import aggregate, assert_close, assert_equal, is_finite, random_tree
 
 AGGREGATORS = [row for row in TRANSFORMS if row.stacked and not row.descends]
@@ -16,6 +16,7 @@ for_aggregators = pytest.mark.parametrize("row", AGGREGATORS, ids=str)
 
 PARAMS = jnp.zeros(6)
 ALL = np.ones(ROWS, bool)
+REMEMBER_TASKS = named("gradvac gradnorm pcd excess_mtl crmogm")
 DIAGNOSTICS = ("task_weights", "task_norms", "task_cosines")
 
 
@@ -48,14 +49,27 @@ def test_a_masked_row_is_as_if_absent(row):
     assert_close(masked, alone, 1e-4)
 
 
-@for_methods
+def test_every_method_with_a_memory_of_each_task_is_listed():
+    def remembers(row):
+        state = jax.eval_shape(row.tx.init, PARAMS)
+        return any(x.shape[:1] == (ROWS,) for x in remembered(state))
+
+    assert list(filter(remembers, METHODS)) == REMEMBER_TASKS
+
+
+@pytest.mark.parametrize("row", REMEMBER_TASKS, ids=str)
 def test_a_masked_task_is_frozen(row):
+    def of_task(state):
+        per_task = (x for x in remembered(state) if x.shape[:1] == (ROWS,))
+        return np.concatenate([np.ravel(x[1]) for x in per_task])
+
     _, before = run(row.tx, [rows_at(0), rows_at(1)])
-    mask = np.array([True, False, True, True])
-    _, after = row.tx.update(rows_at(2), before, PARAMS, row_mask=mask, **extra_args(2))
-    for old, new in zip(remembered(before), remembered(after), strict=True):
-        if old.shape[:1] == (ROWS,):
-            assert_equal(new[1], old[1])
+    masked, live = (
+        row.tx.update(rows_at(2), before, PARAMS, row_mask=mask, **extra_args(2))[1]
+        for mask in (np.array([True, False, True, True]), ALL)
+    )
+    assert_equal(of_task(masked), of_task(before))
+    assert np.any(of_task(live) != of_task(before))
 
 
 @for_aggregators

@@ -6,8 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import optax
+
 import optax_surgery as surgery
 from optax_surgery import plots
+from tests.catalog import BALANCERS, TRANSFORMS
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
 PINNED = Path(__file__).parent / "data" / "signatures.txt"
@@ -41,6 +44,31 @@ def test_the_reference_lists_every_signature():
 
 def test_everything_has_a_docstring():
     assert [name for name, function in FUNCTIONS.items() if not function.__doc__] == []
+
+
+def returning(kind):
+    return {
+        name
+        for name, function in FUNCTIONS.items()
+        if inspect.signature(function).return_annotation is kind
+    }
+
+
+def test_the_catalog_has_every_transform_and_balancer():
+    names = {row.name for row in TRANSFORMS} - {"graft_global"}
+    assert returning(optax.GradientTransformationExtraArgs) == names
+    assert returning(type(surgery.famo(2))) == set(BALANCERS)
+
+
+def test_importing_needs_nothing_that_jax_may_remove():
+    script = (
+        "import sys, jax, jax.extend, optax\n"
+        "for name in [x for x in sys.modules if x.startswith('jax.interpreters')]:\n"
+        "    sys.modules[name] = None\n"
+        "del jax.interpreters\n"
+        "import optax_surgery"
+    )
+    subprocess.run([sys.executable, "-W", "error", "-c", script], check=True)
 
 
 def test_importing_needs_only_jax_and_optax():

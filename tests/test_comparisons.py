@@ -23,6 +23,8 @@ from experiments.comparisons import (
 from experiments.comparisons.__main__ import Comparison, main, run
 from experiments.comparisons.multitask import MEAN, TUNED
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def small_digits():

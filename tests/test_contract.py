@@ -1,21 +1,17 @@
 """What every transform promises. A transform joins through its row in `catalog.py`."""
 
 import functools
+import inspect
 
-import equinox as eqx
 import flax
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from flax.training.train_state import TrainState
 
-import optax_surgery as surgery
 from tests.catalog import ROWS, TRANSFORMS, extra_args
-from tests.helpers import assert_close, assert_equal, is_finite, random_tree, types_of
+from tests.helpers import assert_close, assert_equal, random_tree, types_of
 
 pytestmark = pytest.mark.parametrize("row", TRANSFORMS, ids=str)
 
@@ -63,6 +59,11 @@ def test_state_keeps_its_structure_and_dtypes(row):
     assert types_of(eager(row)[0][0]) == types_of(random_tree(0, SHAPES))
 
 
+def test_update_is_a_plain_function(row):
+    """As `jax.named_call` and `chex.assert_max_traces` need."""
+    assert inspect.isfunction(row.tx.update)
+
+
 def test_abstract_init(row):
     params = jax.eval_shape(lambda: random_tree(0, SHAPES))
     assert types_of(jax.eval_shape(row.tx.init, params)) == types_of(start(row.tx))
@@ -91,6 +92,7 @@ def test_serialization_resumes_exactly(row):
     assert_equal((updates, state), (eager(row)[0][1:], eager(row)[1]))
 
 
+@pytest.mark.long
 def test_inject_hyperparams_under_scan_and_vmap(row):
     static = [k for k, v in row.arguments.items() if type(v) is int or callable(v)]
     tx = optax.inject_hyperparams(row.factory, static_args=static)(**row.options)
@@ -109,87 +111,11 @@ def test_inject_hyperparams_under_scan_and_vmap(row):
     assert_close(train(stack([steps] * 2)), stack([stack(eager(row)[0])] * 2), 1e-4)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowers_for_accelerators(row, platform):
-    lower = jax.export.export(jax.jit(row.tx.update), platforms=[platform])
+def test_lowers_for_accelerators(row):
+    lower = jax.export.export(jax.jit(row.tx.update), platforms=["cuda", "tpu"])
     arguments = gradients(row, 0), start(row.tx), random_tree(0, SHAPES)
     text = lower(
         *arguments, row_mask=jnp.ones(ROWS, bool), **extra_args()
     ).mlir_module()
     assert "callback" not in text
     assert "f64>" not in text
-
-
-# Each task is a batch of one regression problem.
-INPUTS = np.random.default_rng(0).normal(size=(ROWS, 16, 3)).astype(np.float32)
-TARGETS = INPUTS @ np.float32([[1], [-2], [0.5]]) + 1
-
-
-def optimizer(row):
-    return row.tx if row.descends else optax.chain(row.tx, optax.adam(0.05))
-
-
-def losses_and_grads(row, predict, params):
-    def loss(params, x, y):
-        return jnp.mean((predict(params, x) - y) ** 2)
-
-    if not row.stacked:
-        return jax.value_and_grad(loss)(params, INPUTS[0], TARGETS[0])
-    return surgery.value_and_example_grads(loss)(params, INPUTS, TARGETS)
-
-
-def assert_trains(step, state):
-    losses = []
-    for _ in range(80):
-        state, loss = step(state)
-        losses.append(np.mean(loss))
-    assert is_finite(losses)
-    assert losses[-1] < 0.5 * losses[0]
-
-
-def test_trains_with_train_state(row):
-    model = nn.Dense(1)
-    params = model.init(jax.random.key(0), INPUTS)
-
-    @jax.jit
-    def step(state):
-        losses, grads = losses_and_grads(row, model.apply, state.params)
-        if row.name == "gradnorm":
-            return surgery.apply_gradients(state, grads, task_losses=losses), losses
-        return state.apply_gradients(grads=grads), losses
-
-    state = TrainState.create(apply_fn=model.apply, params=params, tx=optimizer(row))
-    assert_trains(step, state.replace(step=jnp.array(0)))
-
-
-def test_trains_with_nnx(row):
-    model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
-
-    @nnx.jit
-    def update(model, optimizer):
-        graph, params = nnx.split(model)
-        losses, grads = losses_and_grads(
-            row, lambda p, x: nnx.merge(graph, p)(x), params
-        )
-        optimizer.update(model, grads, task_losses=losses)
-        return losses
-
-    state = nnx.Optimizer(model, optimizer(row), wrt=nnx.Param)
-    assert_trains(lambda state: (state, update(model, state)), state)
-
-
-def test_trains_with_equinox(row):
-    model = eqx.nn.MLP(3, 1, 1, depth=0, key=jax.random.key(0))
-    params, static = eqx.partition(model, eqx.is_inexact_array)
-    tx = optimizer(row)
-
-    @eqx.filter_jit
-    def step(carry):
-        params, state = carry
-        losses, grads = losses_and_grads(
-            row, lambda p, x: jax.vmap(eqx.combine(p, static))(x), params
-        )
-        updates, state = tx.update(grads, state, params, task_losses=losses)
-        return (eqx.apply_updates(params, updates), state), losses
-
-    assert_trains(step, (params, tx.init(params)))

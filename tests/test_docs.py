@@ -15,17 +15,20 @@ def script(page):
     return "".join(x if i % 2 else "\n" * x.count("\n") for i, x in enumerate(parts))
 
 
-def run_page(page):
+NNX_PAGES = [page for page in PAGES if "import nnx" in script(page)]
+OTHER_PAGES = [x for x in PAGES if script(x).strip() and x not in NNX_PAGES]
+
+
+def run_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
     exec(compile(script(page), str(page), "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if script(page).strip()], ids=lambda x: x.name
-)
+@pytest.mark.long
+@pytest.mark.parametrize("page", OTHER_PAGES, ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    run_page(page)
+    run_page(page, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,6 +13,8 @@ from matplotlib.image import imread
 import optax_surgery as surgery
 from examples import example_ordering, grafting, interleaved_tasks, multitask_digits
 
+pytestmark = pytest.mark.long
+
 
 def test_the_demo_learns_every_task_and_reports_it(tmp_path, capsys):
     path = tmp_path / "results" / "plot.png"

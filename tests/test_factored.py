@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import optax_surgery as surgery
@@ -27,9 +26,12 @@ def flat(tree):
 
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_factored_equals_dense(name):
-    loss, params, data, count = zoo.MODELS[name]()
+    assert_equals_dense(*zoo.MODELS[name]())
+
+
+def assert_equals_dense(loss, params, data, count):
     dense, factored = both_forms(loss, params, data)
-    assert sum(jax.tree.leaves(surgery.is_factored(factored))) >= count
+    assert sum(jax.tree.leaves(surgery.is_factored(factored))) == count
     assert jax.tree.structure(surgery.is_factored(factored)) == jax.tree.structure(
         params
     )
@@ -49,10 +51,6 @@ def test_factored_equals_dense(name):
     assert_close(gram, (matrix @ matrix.conj().T).real, 1e-4)
     assert_close(inner, (matrix @ flat(params).conj()).real, 1e-4)
     assert_close(flat(combined), np.asarray(weights) @ matrix, 1e-4)
-
-
-def test_many_positions_stay_dense():
-    assert not surgery.is_factored(both_forms(*zoo.many_positions()[:3])[1])
 
 
 def mixed_loss(params, row):
@@ -160,23 +158,21 @@ def test_a_huge_table_is_never_made_dense_for_each_row():
     assert memory.temp_size_in_bytes < 8 * 4 * table.size
 
 
-@pytest.mark.parametrize("library", ["linen", "nnx"])
-def test_flax_optimizers_take_factors(library):
-    loss, params, data, _ = (
-        zoo.linen_mlp() if library == "linen" else zoo.nnx_embedding()
-    )
+def assert_steps_alike(step, loss, params, data):
+    """`step(tx, grads)` returns the new parameters."""
     tx = optax.chain(
         surgery.shared_only(surgery.pcgrad(zoo.ROWS), True), optax.sgd(1.0)
     )
-
-    def step(grads):
-        if library == "linen":
-            state = TrainState.create(apply_fn=None, params=params, tx=tx)
-            return state.apply_gradients(grads=grads).params
-        model = nnx.clone(params)
-        nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, grads)
-        return model
-
-    dense, factored = map(step, both_forms(loss, params, data))
+    dense, factored = (step(tx, grads) for grads in both_forms(loss, params, data))
     assert not np.allclose(flat(factored), flat(params))
     assert_close(flat(factored), flat(dense), 1e-4)
+
+
+def test_a_train_state_takes_factors():
+    loss, params, data, _ = zoo.linen_mlp()
+
+    def step(tx, grads):
+        state = TrainState.create(apply_fn=None, params=params, tx=tx)
+        return state.apply_gradients(grads=grads).params
+
+    assert_steps_alike(step, loss, params, data)

@@ -1,6 +1,7 @@
 """Hard but ordinary Jacobians, against float64."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,14 @@ import pytest
 from tests import oracles
 from tests.catalog import METHODS, extra_args
 
-pytestmark = pytest.mark.usefixtures("optimized")
+pytestmark = pytest.mark.default_flags
 
-SHAPES = [(1, 12), (2, 12), (5, 12), (40, 160), (128, 160)]
+SIZES = {1: 12, 2: 12, 5: 12, 40: 160, 128: 160}
+# By method and number of rows. `aligned_mtl` jumps where the rank changes, as
+# docs/sharp_edges.md says. float32 sees one direction in nearly parallel rows. The
+# 40 that are 1e8 apart have a singular value within 1% of the cut-off.
+EXPECTED_MISSES = {("aligned_mtl", count): {"nearly parallel"} for count in (2, 5, 128)}
+EXPECTED_MISSES["aligned_mtl", 40] = {"nearly parallel", "1e8 apart"}
 ORACLES = {
     "average": oracles.average,
     "ppcgrad": oracles.ppcgrad,
@@ -55,35 +61,27 @@ def jacobians(count, size, seed):
         yield f"times {scale}", rows * scale
 
 
-def cases():
-    for count, size in SHAPES:
-        for seed in range(3 if 1 < count < 40 else 1):
-            for name, rows in jacobians(count, size, seed):
-                yield name, jnp.asarray(rows, jnp.float32), 0.01
-                if count == 5 and "times" not in name:
-                    yield f"{name}, bfloat16", jnp.asarray(rows, jnp.bfloat16), 0.05
-                    if "apart" not in name:
-                        yield (
-                            f"{name}, float16",
-                            jnp.asarray(300 * rows, jnp.float16),
-                            0.05,
-                        )
+def cases(count, dtype):
+    for seed in range(3 if 1 < count < 40 else 1):
+        for name, rows in jacobians(count, SIZES[count], seed):
+            if dtype == "float32" or (dtype == "bfloat16" and "times" not in name):
+                yield name, jnp.asarray(rows, dtype)
+            elif "times" not in name and "apart" not in name:
+                yield name, jnp.asarray(300 * rows, dtype)
 
 
-def misses(method):
-    """Returns the cases that are off by more than their tolerance, and the total."""
+def misses(method, count, dtype):
+    """The names of the cases that are off by more than the tolerance."""
 
     @jax.jit
     def run(rows):
-        tx = method.build(num_tasks=len(rows))
-        return tx.update(rows, tx.init(rows[0]), **extra_args(rows=len(rows)))[0]
+        tx = method.build(num_tasks=count)
+        return tx.update(rows, tx.init(rows[0]), **extra_args(rows=count))[0]
 
-    missed, total = [], 0
-    for name, rows, tolerance in cases():
-        if method.name in ("krum", "trimmed_mean") and len(rows) < 3:
-            continue
+    tolerance = 0.01 if dtype == "float32" else 0.05
+    for name, rows in cases(count, dtype):
         update, exact = np.asarray(run(rows), float), np.asarray(rows, float)
-        assert np.isfinite(update).all(), (name, rows.shape)
+        assert np.isfinite(update).all(), name
         if method.name in ORACLES:
             expected = ORACLES[method.name](exact)
         else:
@@ -92,17 +90,19 @@ def misses(method):
         norms = oracles.norms(exact)
         floor = 0.01 * norms[norms > 0].min(initial=np.inf) if norms.any() else 0
         error = oracles.norms(update - expected)
-        total += 1
         if error > tolerance * max(oracles.norms(expected), floor):
-            missed.append((name, len(rows)))
-    return missed, total
+            yield name
 
 
-@pytest.mark.parametrize("method", METHODS, ids=str)
-def test_results_are_close_to_float64(method):
-    missed, total = misses(method)
-    if method.name == "aligned_mtl":
-        # float32 sees one direction where float64 sees many: docs/sharp_edges.md.
-        # These are 14 of over 4,000 cases, so 97% of all results are still close.
-        missed = [case for case in missed if "nearly parallel" not in case[0]]
-    assert len(missed) <= 0.02 * total, missed
+def settings():
+    shapes = [(count, "float32") for count in SIZES] + [(5, "bfloat16"), (5, "float16")]
+    for method, shape in itertools.product(METHODS, shapes):
+        if shape[0] >= 3 or method.name not in ("krum", "trimmed_mean"):
+            marks = () if shape == (5, "float32") else pytest.mark.long
+            yield pytest.param(method, *shape, marks=marks)
+
+
+@pytest.mark.parametrize(("method", "count", "dtype"), list(settings()), ids=str)
+def test_results_are_close_to_float64(method, count, dtype):
+    missed = set(misses(method, count, dtype))
+    assert missed <= EXPECTED_MISSES.get((method.name, count), set())

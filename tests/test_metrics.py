@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 
 import optax_surgery as surgery
 
@@ -42,15 +41,6 @@ def test_two_aggregators_keep_their_keys_apart():
         {"one": stepped(SUMMED), "two": stepped(surgery.average(2))}
     )
     assert (logged["one/task_weights/0"], logged["two/task_weights/0"]) == (1, 0.5)
-
-
-def test_an_nnx_optimizer():
-    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, surgery.per_leaf(SUMMED), wrt=nnx.Param)
-    optimizer.update(
-        model, jax.tree.map(lambda x: jnp.ones((2, *x.shape)), nnx.state(model))
-    )
-    assert surgery.metrics(optimizer.opt_state)["task_norms/1/kernel"] == 1
 
 
 def test_bad_input():

@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -180,25 +179,6 @@ def test_overfeeding_is_reported_even_after_a_jitted_next_epoch(name):
         for overfed in (state, jax.jit(surgery.next_epoch)(state)):
             with pytest.raises(ValueError, match=r"num_examples=3.*next_epoch"):
                 look(overfed)
-
-
-def test_the_state_is_found_in_an_nnx_optimizer():
-    model = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
-    tx = optax.chain(surgery.grab(4, initial_order=range(4)), optax.adam(0.1))
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    rows = jnp.array([1.0, 1.0, -1.0, -1.0]).reshape(4, 1, 1)
-    grads = jax.tree.map(lambda _: rows, nnx.state(model))
-
-    @nnx.jit
-    def train(model, optimizer):
-        optimizer.update(model, grads)
-        optimizer.opt_state = surgery.next_epoch(optimizer.opt_state)
-
-    optimizer.update(model, grads)
-    optimizer.opt_state = surgery.next_epoch(optimizer.opt_state)
-    assert order_of(optimizer.opt_state) == [0, 2, 3, 1]
-    train(model, optimizer)
-    assert order_of(optimizer) == [0, 3, 1, 2]
 
 
 @pytest.mark.parametrize(

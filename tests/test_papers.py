@@ -13,6 +13,8 @@ import optax_surgery as surgery
 from experiments.papers import __main__ as command
 from experiments.papers import herding, logistic, parallel_herding, toy
 
+pytestmark = pytest.mark.long
+
 
 def ends(paper, method, **changes):
     return toy.descend(toy.SETTINGS[paper]._replace(**changes), method)[0, :, -1]

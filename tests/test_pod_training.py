@@ -17,6 +17,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
+pytestmark = pytest.mark.long
+
 SCRIPT = Path(__file__).parents[1] / "examples" / "pod_training.py"
 EXAMPLES, STEPS_PER_EPOCH = 72, 5  # in batches of 16, so the last one is padded
 FLAGS = (
@@ -29,7 +31,8 @@ TIMEOUT = 900
 class Run:
     """One process of the script. Its `flags` override `FLAGS`."""
 
-    def __init__(self, workdir, flags, *, name="host"):
+    def __init__(self, workdir, flags, *, name="host", quick_compile=True):
+        self.quick_compile = quick_compile
         self.workdir = workdir
         self.stdout = workdir.with_suffix(f".{name}.out")
         self.stderr = workdir.with_suffix(f".{name}.err")
@@ -41,9 +44,11 @@ class Run:
         # Compiling is most of a run: make it quick, and do it once for each mesh.
         environment = os.environ | {
             "JAX_PLATFORMS": "cpu",
-            "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": str(self.quick_compile),
             "JAX_COMPILATION_CACHE_DIR": str(self.workdir.parent / "cache"),
         }
+        if not self.quick_compile:
+            environment.pop("XLA_FLAGS", None)
         with self.stdout.open("w") as out, self.stderr.open("w") as err:
             self.process = subprocess.Popen(
                 self.command, stdout=out, stderr=err, env=environment
@@ -136,11 +141,12 @@ def resume(killed, name, flags):
     return Run(shutil.copytree(killed.workdir, killed.workdir.with_name(name)), flags)
 
 
-def test_the_losses_fall_and_surgery_takes_place(unbroken):
-    values = np.array(losses(unbroken.steps))
+def test_the_losses_fall_and_surgery_takes_place_under_default_flags(root):
+    run = Run(root / "default", "--epochs 3", quick_compile=False).finish()
+    values = np.array(losses(run.steps))
     first, last = values[:STEPS_PER_EPOCH], values[-STEPS_PER_EPOCH:]
     assert np.all(last.mean(0) < first.mean(0))
-    assert np.ptp(column(unbroken.steps, "task_weights/stride")) > 0.01
+    assert np.ptp(column(run.steps, "task_weights/stride")) > 0.01
 
 
 def test_a_killed_run_resumes_bit_for_bit(killed, unbroken, epochs):

@@ -12,6 +12,7 @@ import optax_surgery as surgery
 from tests.helpers import aggregate, assert_close, reference_cases
 
 CASES = reference_cases("aggregators")
+MOST_ROWS, MOST_COLUMNS = np.max([np.shape(x["jacobian"]) for x in CASES], 0).tolist()
 SEQUENCES = reference_cases("stateful")
 OUR_NAMES = {
     "robust_step_size": "step_size",
@@ -32,22 +33,39 @@ def options_of(case):
 
 
 @functools.cache
-def first_update(method, num_tasks, options):
-    """One program for each setting, shared by the cases that have it."""
-    tx = getattr(surgery, method)(num_tasks, **json.loads(options))
-    return jax.jit(functools.partial(aggregate, tx))
+def first_update(method, options):
+    """One program for each setting: cases are padded to a size, and masked."""
+
+    def run(rows, mask, preference):
+        given = {} if preference is None else {"preference": preference}
+        tx = getattr(surgery, method)(MOST_ROWS, **json.loads(options), **given)
+        return aggregate(tx, rows, row_mask=mask)
+
+    return jax.jit(run)
 
 
-@pytest.mark.usefixtures("optimized")
+def padded(values, shape, filling=0):
+    widths = [(0, most - size) for most, size in zip(shape, np.shape(values))]
+    return np.pad(np.float32(values), widths, constant_values=filling)
+
+
+@pytest.mark.default_flags
 @pytest.mark.parametrize("case", CASES, ids=lambda x: f"{x['method']}-{x['name']}")
 def test_aggregator(case):
-    rows = case["jacobian"]
-    run = first_update(case["method"], len(rows), json.dumps(case["kwargs"]))
-    update = run(jnp.array(rows, float))
+    rows, options = case["jacobian"], dict(case["kwargs"])
+    count, size = np.shape(rows)
+    preference = options.pop("preference", None)
+    update = first_update(case["method"], json.dumps(options))(
+        padded(padded(rows, (count, MOST_COLUMNS)), (MOST_ROWS, MOST_COLUMNS), np.nan),
+        np.arange(MOST_ROWS) < count,
+        preference and padded(preference, [MOST_ROWS]),
+    )
+    update = np.asarray(update)[:size]
     assert update.dtype == jnp.float32
     assert error(update, case["expected"], rows) <= case["tol"]
 
 
+@pytest.mark.default_flags
 @pytest.mark.parametrize(
     "case", [x for x in SEQUENCES if "jacobians" in x], ids=lambda x: x["method"]
 )
@@ -57,12 +75,13 @@ def test_stateful_aggregator(case):
     if "inner" in options:
         first = getattr(surgery, options.pop("inner"))(first)
     tx = getattr(surgery, case["method"])(first, **options)
-    state = tx.init(steps[0, 0])
+    state, step = tx.init(steps[0, 0]), jax.jit(tx.update)
     for rows, expected in zip(steps, case["expected"], strict=True):
-        update, state = tx.update(rows, state)
+        update, state = step(rows, state)
         assert error(update, expected, rows) <= case["tol"]
 
 
+@pytest.mark.default_flags
 @pytest.mark.parametrize(
     "case", [x for x in SEQUENCES if "losses" in x], ids=lambda x: x["method"]
 )
@@ -73,12 +92,14 @@ def test_balancer(case):
         options = {start: options["s"], "learning_rate": 0.0}
     balancer = getattr(surgery, name)(steps.shape[1], **options)
     state, afters = balancer.init(), case.get("losses_after", case["losses"])
+    differentiate = jax.jit(jax.value_and_grad(balancer.loss, argnums=1))
+    step = jax.jit(balancer.update)
     for losses, after, expected in zip(steps, afters, case["expected"], strict=True):
-        value, weights = jax.value_and_grad(balancer.loss, argnums=1)(state, losses)
+        value, weights = differentiate(state, losses)
         assert_close(
             weights if name in ("dwa", "famo") else value, expected, case["tol"]
         )
-        state = balancer.update(state, losses, after)
+        state = step(state, losses, after)
         assert_close(state.task_weights, weights)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 import tree
-from flax import nnx, traverse_util
+from flax import traverse_util
 
 import optax_surgery as surgery
 from tests.helpers import assert_close, assert_equal, random_tree
@@ -68,16 +68,6 @@ def test_weight_mask_for_linen():
     params = model.init(jax.random.key(0), jnp.zeros(1, int))["params"]
     flat = traverse_util.flatten_dict(params, sep="/")
     assert decayed(params) == decayed(flat) == {"layers_2/kernel"}
-
-
-def test_weight_mask_for_nnx():
-    rngs = nnx.Rngs(0)
-    layers = (
-        nnx.Embed(3, 2, rngs=rngs),
-        nnx.LayerNorm(2, rngs=rngs),
-        nnx.Linear(2, 2, rngs=rngs),
-    )
-    assert decayed(nnx.state(nnx.Sequential(*layers), nnx.Param)) == {"layers/2/kernel"}
 
 
 def test_weight_mask_for_stacked_equinox_layers():

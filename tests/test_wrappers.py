@@ -1,3 +1,6 @@
+import collections
+import functools
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -5,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import optax_surgery as surgery
+from optax_surgery._multitask.lift import stages_of
+from optax_surgery._stacked.geometry import from_gram
 from tests import oracles
 from tests.helpers import aggregate, assert_close, assert_equal, is_finite, random_tree
 
@@ -70,26 +74,6 @@ def test_shared_mask_follows_derivatives_through_jit_and_scan():
     assert surgery.shared_mask(with_metric, params, 2.0, has_aux=True) == expected
     with pytest.raises(TypeError, match="tuple, list or dict"):
         surgery.shared_mask(lambda p: jnp.stack(list(p.values())), params)
-
-
-def test_shared_mask_under_an_nnx_optimizer():
-    class Model(nnx.Module):
-        def __init__(self):
-            self.trunk, self.head1, self.head2 = (
-                nnx.Param(jnp.ones(())) for _ in "abc"
-            )
-
-    model = Model()
-    graph, params = nnx.split(model)
-
-    def losses(params):
-        model = nnx.merge(graph, params)
-        return model.head1 + model.trunk, model.head2 - model.trunk
-
-    tx = surgery.shared_only(SUMMED, surgery.shared_mask(losses, params))
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    optimizer.update(model, surgery.value_and_task_grads(losses)(params)[1])
-    assert (model.trunk[...], model.head1[...], model.head2[...]) == (1, 2, 2)
 
 
 def test_an_equinox_module_can_be_the_mask():
@@ -175,3 +159,71 @@ def test_wrappers_refuse_what_does_not_aggregate(wrap):
 def test_crmogm_refuses_a_wrapper():
     with pytest.raises(TypeError, match="around crmogm"):
         surgery.crmogm(surgery.shared_only(SUMMED, True)).init(jnp.zeros(2))
+
+
+def as_a_users_own(tx):
+    """Hides from a wrapper that `tx` is one of ours."""
+    return tx._replace(update=lambda *args, **extra: tx.update(*args, **extra))
+
+
+@pytest.mark.parametrize(
+    "wrap", [surgery.crmogm, surgery.per_leaf, lambda x: surgery.shared_only(x, True)]
+)
+@pytest.mark.parametrize("factory", [surgery.gradvac, surgery.random_weights])
+def test_wrappers_treat_a_users_own_aggregator_as_ours(wrap, factory):
+    def two_steps(tx):
+        state = tx.init(random_tree(0, shapes))
+        for step in range(2):
+            grads = random_tree(step, shapes, (4,))
+            update, state = tx.update(grads, state, row_mask=[True, True, False, True])
+        return update, state
+
+    shapes = {"a": (3,), "b": (2,)}
+    tx = factory(4)
+    assert_close(two_steps(wrap(tx)), two_steps(wrap(as_a_users_own(tx))))
+
+
+def test_a_wrapper_runs_a_users_decorator():
+    @functools.wraps(SUMMED.update)
+    def doubled(grads, *args, **extra):
+        return SUMMED.update(2 * grads, *args, **extra)
+
+    tx = surgery.shared_only(SUMMED._replace(update=doubled), True)
+    assert_close(aggregate(tx, [[1, 0], [0, 1]]), [2, 2])
+
+
+def test_per_leaf_names_the_leaf_that_a_chain_refuses():
+    tx = surgery.per_leaf(optax.chain(SUMMED))
+    with pytest.raises(ValueError, match=r"leaf \['a'\].*num_tasks is 2"):
+        aggregate(tx, {"a": jnp.ones(3)})
+
+
+def test_per_leaf_gives_each_leaf_a_key_in_a_chain_and_in_a_users_state():
+    own = collections.namedtuple("Own", "key")(jax.random.PRNGKey(0))
+    inner = optax.chain(SUMMED, optax.GradientTransformation(lambda _: own, None))
+    keys = jax.tree.leaves(
+        [
+            x
+            for _, x in optax.tree.get_all_with_path(
+                surgery.per_leaf(inner).init([1.0, 1.0]), "key"
+            )
+        ]
+    )
+    expected = [jax.random.fold_in(own.key, leaf) for leaf in range(2)]
+    assert_equal(keys, expected * 2)
+
+
+def test_per_leaf_never_vmaps_a_users_rule():
+    def on_the_host(stats):  # this callback has no batching rule
+        return jax.pure_callback(np.reciprocal, jax.typeof(stats.norms), stats.norms)
+
+    tx = surgery.per_leaf(surgery.weight_by_gram(2, on_the_host))
+    assert_close(aggregate(tx, (jnp.array([2.0, 5]), jnp.array([3.0, -1]))), (2, 0))
+
+
+def test_a_rule_runs_on_a_gram_matrix_with_no_rows():
+    rows = np.asarray(random_tree(0, (5,), (3,)), float)
+    tasks = from_gram(jnp.asarray(rows @ rows.T), jnp.ones(3), jnp.ones(3, bool))
+    tx = surgery.crmogm(surgery.upgrad(3))
+    weights, _ = stages_of(tx).rule(tasks, tx.init(0.0), {})
+    assert_close(weights.values @ rows, oracles.upgrad(rows))

@@ -1,6 +1,6 @@
 """Models for the factored gradients. Each returns `(loss, params, data, factored)`.
 
-`loss(params, x)` sees one row of `data`. `factored` is how many leaves must be
+`loss(params, x)` sees one row of `data`. `factored` is how many leaves are
 factored.
 """
 
@@ -9,7 +9,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from tests.helpers import random_tree
 
@@ -35,11 +34,6 @@ def score(y):
 def linen(module, data, factored):
     params = jax.jit(module.init)(KEY, data[0])
     return lambda p, x: score(module.apply(p, x)), params, data, factored
-
-
-def from_nnx(module, data, factored):
-    graph, params, rest = nnx.split(module, nnx.Param, ...)
-    return lambda p, x: score(nnx.merge(graph, p, rest)(x)), params, data, factored
 
 
 def from_equinox(module, call, data, factored):
@@ -87,14 +81,6 @@ def linen_remat():
 @model
 def linen_scan():
     return linen(nn.RNN(nn.GRUCell(4)), SEQUENCES, 0)
-
-
-@model
-def nnx_embedding():
-    rngs = nnx.Rngs(0)
-    layers = nnx.Embed(50, WIDTH, rngs=rngs), nnx.RMSNorm(WIDTH, rngs=rngs)
-    general = nnx.LinearGeneral(WIDTH, (4, 8), rngs=rngs)
-    return from_nnx(nnx.Sequential(*layers, general), TOKENS, 2)
 
 
 @model

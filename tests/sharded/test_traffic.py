@@ -12,9 +12,11 @@ from jax.sharding import PartitionSpec as P
 
 import optax_surgery as surgery
 from benchmarks import scaling
+from benchmarks.compiled import bytes_moved, largest_array, largest_exchange
 from tests import test_docs
-from tests.sharded.compiled import bytes_moved, largest_array, largest_exchange
 from tests.sharded.meshes import each_kind, make_mesh, place
+
+pytestmark = [pytest.mark.default_flags, pytest.mark.long]
 
 ROWS, SHAPE = 64, (256, 512)
 RUN = scaling.Run(2 * 256 * 512, leaves=2, devices=8, rows=ROWS, examples=4096)
@@ -84,6 +86,8 @@ def test_the_formulas(name):
     assert local_bytes(grads) == cost.gradients
     # The formulas leave out the diagnostics.
     assert 0 <= local_bytes(state) - cost.state <= 4 * ROWS * (ROWS + 3)
+    scratch = compiled(name, "Explicit").memory_analysis().temp_size_in_bytes
+    assert cost.scratch / 4 <= scratch <= cost.scratch
     assert bytes_moved(compiled(name, "Explicit")) == cost.moved
     by_rows = compiled(name, "Explicit", rows_sharded=True)
     assert bytes_moved(by_rows) == cost.moved_by_rows
@@ -94,5 +98,4 @@ def test_the_page_has_the_formulas_results():
 
 
 def test_the_page_runs_on_a_mesh(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    test_docs.run_page(PAGE)
+    test_docs.run_page(PAGE, tmp_path, monkeypatch)

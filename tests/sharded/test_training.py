@@ -14,6 +14,8 @@ import optax_surgery as surgery
 from tests.helpers import assert_close, assert_equal, random_tree
 from tests.sharded.meshes import assert_placed, each_kind, make_mesh, place
 
+pytestmark = pytest.mark.long
+
 BATCH, TASKS = 16, 4
 SHAPES = {"table": (40, 32), "hidden": (32, 48), "bias": (48,), "heads": (48, TASKS)}
 REPLICATED = dict.fromkeys(SHAPES, P())

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import optax_surgery as surgery
-from tests.catalog import ORDERINGS, ROWS, TRANSFORMS, extra_args
+from tests.catalog import METHODS, ORDERINGS, ROWS, TRANSFORMS, extra_args, named
 from tests.helpers import assert_close, random_tree
 from tests.sharded.meshes import assert_placed, make_mesh, place, specs_of, with_rows
 
@@ -54,11 +54,19 @@ def on_one_device(row):
     return run(row, jax.jit(plain_update(row)), params, row.tx.init(params))
 
 
+def is_one_of_many(row):
+    """The methods that only weight rows differ in nothing that a mesh touches."""
+    return row in METHODS and row not in named(READERS)
+
+
 # Every transform runs with both its rows and its parameters sharded. With whole rows,
 # one runs for each way of reading them.
 READERS = "average pcgrad graddrop trimmed_mean excess_mtl grab pair_grab multi_steps"
-CASES = [(row, "rows") for row in TRANSFORMS]
-CASES += [(row, None) for row in TRANSFORMS if row.name in READERS.split()]
+CASES = [pytest.param(row, None, marks=pytest.mark.long) for row in named(READERS)]
+CASES += [
+    pytest.param(row, "rows", marks=pytest.mark.long if is_one_of_many(row) else ())
+    for row in TRANSFORMS
+]
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
@@ -91,6 +99,13 @@ def test_matches_one_device(row, kind, row_axis):
         assert_keeps_one_sign(updates[0], inputs(row, 0)[0])
     else:
         assert_close((updates, state), expected, 1e-4)
+
+
+def test_outside_jit_the_state_does_not_take_the_sharding_of_the_rows():
+    rows = place(make_mesh("Auto", rows=8), random_tree(0, (16,), (8,)), P("rows"))
+    tx = surgery.ppcgrad(8)
+    _, state = tx.update(rows, tx.init(jnp.zeros(16)))
+    assert all(x.sharding.is_fully_replicated for x in jax.tree.leaves(state))
 
 
 def assert_keeps_one_sign(update, grads):

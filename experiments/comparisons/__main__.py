@@ -9,22 +9,24 @@ from typing import NamedTuple
 import jax
 
 from experiments.comparisons import (
+    corpus,
     digits,
     grafting,
     helmholtz,
+    mixtures,
     mnist,
     ordering,
     protocol,
     report,
+    text_ordering,
 )
-
-TIMING_ROUNDS = 20
 
 
 class Comparison(NamedTuple):
     problem: Callable[[], protocol.Problem]
     budget: protocol.Budget
     report: Callable[[report.Entries], report.Report]
+    timing_rounds: int = 20
 
 
 COMPARISONS = {
@@ -38,6 +40,18 @@ COMPARISONS = {
     ),
     "grafting": Comparison(
         lambda: grafting.problem(mnist.load()), grafting.BUDGET, report.grafting
+    ),
+    "transformer_mixtures": Comparison(
+        lambda: mixtures.problem(corpus.load()),
+        mixtures.BUDGET,
+        report.mixtures,
+        timing_rounds=10,
+    ),
+    "transformer_ordering": Comparison(
+        lambda: text_ordering.problem(corpus.load()),
+        text_ordering.BUDGET,
+        report.ordering,
+        timing_rounds=10,
     ),
 }
 
@@ -54,10 +68,14 @@ def run(comparison: Comparison, stem: Path, costs_only: bool = False) -> str:
 
     results = json.loads(saved.read_text())
     options = {name: result["options"] for name, result in results.items()}
-    seconds = protocol.step_seconds(problem, options, TIMING_ROUNDS)
+    seconds = protocol.step_seconds(problem, options, comparison.timing_rounds)
     entries = {
         name: report.Entry(
-            options[name], result["curves"], seconds[name], problem.steps_per_epoch
+            options[name],
+            result["curves"],
+            seconds[name],
+            problem.steps_per_epoch,
+            tuple(seconds[x] for x in problem.earlier_runs.get(name, ())),
         )
         for name, result in results.items()
     }

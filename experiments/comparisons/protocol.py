@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -38,7 +38,11 @@ class Splits(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """`evaluate(params, split)` gives named figures. Tuning minimises `criterion`."""
+    """`evaluate(params, split)` gives named figures. Tuning minimises `criterion`.
+
+    `proxies` don't compete. They are runs that contenders make before their own, and
+    `earlier_runs` names those of each contender, so that it is charged for them.
+    """
 
     data: Splits
     init: Callable[[jax.Array], Any]
@@ -47,6 +51,8 @@ class Problem(NamedTuple):
     contenders: dict[str, Contender]
     epochs: int
     steps_per_epoch: int
+    proxies: Mapping[str, Contender] = {}
+    earlier_runs: Mapping[str, tuple[str, ...]] = {}
 
 
 class Budget(NamedTuple):
@@ -67,17 +73,22 @@ def candidates(space: Space, count: int) -> list[Options]:
     return [dict(zip(space, row.tolist())) for row in low * (high / low) ** unit]
 
 
-def train(problem: Problem, name: str, options: Options, seed: int) -> Iterator[Any]:
-    """The parameters after each epoch. A seed fixes the start and the batches."""
-    contender = problem.contenders[name]
-    init_key, method_key, data_key = jax.random.split(jax.random.key(seed), 3)
+def run(problem: Problem, name: str, options: Options, key: jax.Array) -> Iterator[Any]:
+    """The parameters and the state after each epoch of a contender or a proxy."""
+    contender = {**problem.contenders, **problem.proxies}[name]
+    init_key, method_key, data_key = jax.random.split(key, 3)
     params = problem.init(init_key)
     state = contender.build(method_key, **options).init(params)
-    for key in jax.random.split(data_key, problem.epochs):
+    for epoch_key in jax.random.split(data_key, problem.epochs):
         params, state = contender.epoch(
-            options, method_key, params, state, problem.data.train, key
+            options, method_key, params, state, problem.data.train, epoch_key
         )
-        yield params
+        yield params, state
+
+
+def train(problem: Problem, name: str, options: Options, seed: int) -> Iterator[Any]:
+    """The parameters after each epoch. A seed fixes the start and the batches."""
+    return (params for params, _ in run(problem, name, options, jax.random.key(seed)))
 
 
 def tune(problem: Problem, name: str, budget: Budget) -> list[dict[str, Any]]:
@@ -121,8 +132,14 @@ def step_seconds(
 ) -> dict[str, float]:
     """Each contender's time for a step, from its fastest epoch.
 
-    They take turns an epoch at a time, so that a busy spell slows them all alike.
+    They take turns an epoch at a time, so that a busy spell slows them all alike. A
+    proxy is timed too, under the options of the contender that runs it.
     """
+    options = {
+        earlier: options[name]
+        for name, names in problem.earlier_runs.items()
+        for earlier in names
+    } | options
     endless = problem._replace(epochs=rounds + 1)
     runs = {name: train(endless, name, options[name], 0) for name in options}
     jax.block_until_ready([next(run) for run in runs.values()])  # compiles

@@ -8,8 +8,9 @@ from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from scipy import stats
 
+from experiments.comparisons import corpus
 from experiments.comparisons.multitask import MEAN, TUNED
-from experiments.papers.report import Report, band, table
+from experiments.papers.report import Report, band, spread, table
 
 
 class Entry(NamedTuple):
@@ -19,6 +20,7 @@ class Entry(NamedTuple):
     curves: dict[str, Any]
     step_seconds: float
     steps_per_epoch: int
+    earlier_seconds: tuple[float, ...] = ()  # a step of each run made before its own
 
     def curve(self, figure: str) -> np.ndarray:
         return np.array(self.curves[figure])
@@ -70,8 +72,9 @@ def summary(
             f"{value:.3g}" if option == "learning_rate" else f"{option} {value:.3g}"
             for option, value in entry.options.items()
         )
-        cost = entry.step_seconds / entries[plain].step_seconds
-        return [*cells, ", ".join(chosen), f"{cost:.1f}"]
+        seconds = (*entry.earlier_seconds, entry.step_seconds)
+        costs = (f"{x / entries[plain].step_seconds:.1f}" for x in seconds)
+        return [*cells, ", ".join(chosen), " + ".join(costs)]
 
     header = ["Method", *columns, *judged, "Learning rate, option", "Step cost"]
     rows = table(header, (row(*item) for item in entries.items()))
@@ -132,8 +135,9 @@ def ordering(entries: Entries) -> Report:
     columns = {
         "Training objective": ("objective", 1, 4),
         "Test loss": ("loss", 1, 4),
-        "Test error, %": ("error", 100, 1),
     }
+    if "error" in entries["reshuffle"].curves:
+        columns["Test error, %"] = ("error", 100, 1)
     judged = {
         "Objective against `reshuffle`": ("objective", "reshuffle"),
         "Test loss against `reshuffle`": ("loss", "reshuffle"),
@@ -154,6 +158,32 @@ def ordering(entries: Entries) -> Report:
     by_epoch.legend()
     _whole_epochs(by_epoch, held_out)
     return Report(summary(entries, columns, judged, "reshuffle"), figure)
+
+
+def mixtures(entries: Entries) -> Report:
+    entries = _ranked(entries, "mean")
+    columns = {x.capitalize(): (x, 1, 3) for x in ("mean", *corpus.SIZES)}
+    judged = {f"Against `{x}`": ("mean", x) for x in ("proportional", "uniform")}
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    panels = figure.subplots(1, len(columns), sharey=True)
+    for ax, (heading, (name, *_)) in zip(panels, columns.items()):
+        _dots(ax, entries, name, 1)
+        uniform = entries["uniform"].final(name).mean()
+        ax.axvline(uniform, color="black", linewidth=0.8, linestyle="--")
+        ax.set_title(heading)
+    figure.supxlabel(
+        "test loss in nats a byte, a dot for each seed (lower is better)",
+        fontsize="medium",
+    )
+
+    def shares(entry: Entry) -> list[str]:
+        return [spread(100 * entry.final(f"{x} share"), 0) for x in corpus.SIZES]
+
+    drawn = table(
+        ["Method", *(f"{x.capitalize()}, %" for x in corpus.SIZES)],
+        ([f"`{name}`", *shares(entry)] for name, entry in entries.items()),
+    )
+    return Report(f"{summary(entries, columns, judged, 'uniform')}\n{drawn}", figure)
 
 
 def grafting(entries: Entries) -> Report:

@@ -1,11 +1,13 @@
-"""Three tasks on one trunk, with the plain average and with PCGrad.
+"""Three tasks on one trunk: the mean loss, PCGrad, and Nash-MTL measured now and then.
 
 Each image is two handwritten digits, overlaid. The model names the top-left one, names
-the bottom-right one, and reconstructs the image. The two methods differ by the first
-link of the chain; for each seed they get the same initial weights and the same batches.
+the bottom-right one, and redraws the image. Each method tries the same learning rates,
+and the one that does best on a validation split is run again on fresh seeds. For each
+seed, the methods get the same initial weights and the same batches.
 """
 
 import argparse
+import functools
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +17,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.training.train_state import TrainState
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from tqdm import tqdm
@@ -25,11 +26,13 @@ import optax_surgery as surgery
 SHIFT = 2
 SIDE = 8 + SHIFT
 BATCH_SIZE = 128
-EVALUATIONS = 20
-SCORES = {
-    "left": "left accuracy (%)",
-    "right": "right accuracy (%)",
-    "image": "image RMSE",
+ROUND = 50  # steps between evaluations, and between Nash-MTL's measurements
+RATES = (0.004, 0.008, 0.016, 0.032)
+ERRORS = {
+    "left": "left digit, % wrong",
+    "right": "right digit, % wrong",
+    "image": "image, MSE x 100",
+    "score": "geometric mean",
 }
 
 
@@ -42,10 +45,74 @@ class Model(nn.Module):
         return {task: nn.Dense(n, name=task)(features) for task, n in widths.items()}
 
 
+def task_losses(params, batch):
+    outputs = Model().apply({"params": params}, batch["image"])
+    cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+    return {
+        "left": cross_entropy(outputs["left"], batch["left"]).mean(),
+        "right": cross_entropy(outputs["right"], batch["right"]).mean(),
+        "image": optax.squared_error(outputs["image"], batch["image"]).mean(),
+    }
+
+
+def mean_loss(params, batch):
+    return sum(task_losses(params, batch).values()) / 3
+
+
+def on_trunk(aggregator):
+    """Each head keeps its own task's gradient."""
+    shared = {"trunk": True, "left": False, "right": False, "image": False}
+    return surgery.shared_only(aggregator, shared)
+
+
+# All that differs: how to differentiate, and what comes before Adam in the chain.
+BASELINE, AMORTIZED = "mean loss", "amortized(nash_mtl)"
+METHODS = {
+    BASELINE: (jax.value_and_grad(mean_loss), optax.identity()),
+    "pcgrad": (surgery.value_and_task_grads(task_losses), on_trunk(surgery.pcgrad(3))),
+    AMORTIZED: (
+        surgery.value_and_task_grads(task_losses, lazy=True),
+        on_trunk(surgery.amortized(surgery.nash_mtl(3), every_k=ROUND)),
+    ),
+}
+
+
+def make_optimizer(method, rate, steps):
+    adam = optax.adam(optax.cosine_decay_schedule(rate, steps))
+    return optax.chain(METHODS[method][1], adam)
+
+
+@jax.jit(static_argnums=(0, 1))
+def train_round(method, steps, rate, params, opt_state, batches):
+    tx, value_and_grad = make_optimizer(method, rate, steps), METHODS[method][0]
+
+    def step(state, batch):
+        params, opt_state = state
+        _, grads = value_and_grad(params, batch)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return (optax.apply_updates(params, updates), opt_state), None
+
+    return jax.lax.scan(step, (params, opt_state), batches)[0]
+
+
+@jax.jit
+def evaluate(params, data):
+    outputs = Model().apply({"params": params}, data["image"])
+    errors = {
+        "left": 100 * jnp.mean(outputs["left"].argmax(-1) != data["left"]),
+        "right": 100 * jnp.mean(outputs["right"].argmax(-1) != data["right"]),
+        "image": 100 * optax.squared_error(outputs["image"], data["image"]).mean(),
+    }
+    # A geometric mean values a 1% gain the same in each task, whatever its unit.
+    score = jnp.cbrt(errors["left"] * errors["right"] * errors["image"])
+    return errors | {"score": score}
+
+
 class Run(NamedTuple):
+    rate: float
     params: dict
     curves: dict[str, np.ndarray]
-    step_seconds: float
+    round_seconds: list[float]
 
 
 def overlay(images, labels, count, rng):
@@ -59,113 +126,103 @@ def overlay(images, labels, count, rng):
 
 
 def split_and_overlay(images, labels):
-    """Splits before pairing, so no held-out digit is ever seen in training."""
+    """Training, validation and test pairs, of which no two share a source image."""
     rng = np.random.default_rng(0)
-    held_out, train = np.split(rng.permutation(len(images)), [len(images) // 5])
-    return (
-        overlay(images[train], labels[train], 50_000, rng),
-        overlay(images[held_out], labels[held_out], 4_000, rng),
-    )
-
-
-def task_losses(params, batch):
-    outputs = Model().apply({"params": params}, batch["image"])
-    cross_entropy = optax.softmax_cross_entropy_with_integer_labels
-    return {
-        "left": cross_entropy(outputs["left"], batch["left"]).mean(),
-        "right": cross_entropy(outputs["right"], batch["right"]).mean(),
-        "image": optax.l2_loss(outputs["image"], batch["image"]).sum(-1).mean(),
-    }
-
-
-@jax.jit(donate_argnums=0)
-def train_step(state, batch):
-    _, grads = surgery.value_and_task_grads(task_losses)(state.params, batch)
-    return state.apply_gradients(grads=grads)
+    cuts = [len(images) * 3 // 5, len(images) * 4 // 5]
+    parts = np.split(rng.permutation(len(images)), cuts)
+    return [
+        jax.device_put(overlay(images[ids], labels[ids], count, rng))
+        for ids, count in zip(parts, (20_000, 4_000, 4_000))
+    ]
 
 
 @jax.jit
-def evaluate(params, data):
-    outputs = Model().apply({"params": params}, data["image"])
-    return {
-        "left": 100 * jnp.mean(outputs["left"].argmax(-1) == data["left"]),
-        "right": 100 * jnp.mean(outputs["right"].argmax(-1) == data["right"]),
-        "image": jnp.sqrt(optax.squared_error(outputs["image"], data["image"]).mean()),
-    }
+def draw_round(data, key):
+    ids = jax.random.randint(key, (ROUND, BATCH_SIZE), 0, len(data["image"]))
+    return jax.tree.map(lambda column: column[ids], data)
 
 
-def make_optimizers(steps):
-    def trunk(params):
-        return {name: name == "trunk" for name in params}
-
-    adam = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
-    return {
-        "average": optax.chain(surgery.average(3), adam),
-        "pcgrad": optax.chain(surgery.shared_only(surgery.pcgrad(3), trunk), adam),
-    }
+@jax.jit(static_argnums=(0, 1))
+def initial_state(method, steps, rate, key):
+    params = Model().init(key, jnp.zeros((1, SIDE * SIDE)))["params"]
+    return params, make_optimizer(method, rate, steps).init(params)
 
 
-def evaluation_steps(steps):
-    return np.unique(np.linspace(0, steps, EVALUATIONS + 1, dtype=int))[1:]
-
-
-def train(tx, data, held_out, *, steps, seed, progress):
-    model, rng = Model(), np.random.default_rng(seed)
-    params = jax.jit(model.init)(jax.random.key(seed), data["image"][:1])["params"]
-    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
-    scores, seconds, evaluate_at = [], [], set(evaluation_steps(steps))
-    for step in range(1, steps + 1):
-        ids = rng.integers(len(data["image"]), size=BATCH_SIZE)
-        batch = {name: column[ids] for name, column in data.items()}
+def train(method, rate, seed, *, data, held_out, steps, progress):
+    init_key, *keys = jax.random.split(jax.random.key(seed), 1 + steps // ROUND)
+    state = initial_state(method, steps, rate, init_key)
+    errors, seconds = [], []
+    for key in keys:
+        batches = jax.block_until_ready(draw_round(data, key))
         start = time.perf_counter()
-        state = jax.block_until_ready(train_step(state, batch))
+        state = jax.block_until_ready(train_round(method, steps, rate, *state, batches))
         seconds.append(time.perf_counter() - start)
-        if step in evaluate_at:
-            scores.append(jax.device_get(evaluate(state.params, held_out)))
-        progress.update()
-    curves = {task: np.array([score[task] for score in scores]) for task in SCORES}
-    # The median leaves out the steps that compile.
-    return Run(state.params, curves, float(np.median(seconds)))
+        errors.append(jax.device_get(evaluate(state[0], held_out)))
+        progress.update(ROUND)
+    curves = {name: np.array([x[name] for x in errors]) for name in ERRORS}
+    return Run(rate, state[0], curves, seconds)
 
 
 def print_table(runs):
-    print(f"{'method':<8}", *(f"{x:>19}" for x in SCORES.values()), f"{'ms/step':>9}")
+    # The median leaves out the round that compiles.
+    seconds = {k: np.median([x.round_seconds for x in runs[k]]) for k in runs}
+    titles = (f"{title:>21}" for title in ERRORS.values())
+    print(f"{'':<19}", *titles, f"{'rate':>6}", f"{'step cost':>10}")
     for method, seeds in runs.items():
-        cells = []
-        for task in SCORES:
-            final = [run.curves[task][-1] for run in seeds]
-            places = 4 if task == "image" else 1
-            cells.append(f"{np.mean(final):.{places}f} ± {np.std(final):.{places}f}")
-        milliseconds = 1e3 * np.median([run.step_seconds for run in seeds])
-        print(f"{method:<8}", *(f"{x:>19}" for x in cells), f"{milliseconds:>9.2f}")
+        finals = ([run.curves[name][-1] for run in seeds] for name in ERRORS)
+        cells = (f"{np.mean(x):.2f} ± {np.std(x):.2f}".rjust(21) for x in finals)
+        cost = seconds[method] / seconds[BASELINE]
+        print(f"{method:<19}", *cells, f"{seeds[0].rate:>6}", f"{cost:>9.2f}x")
 
 
-def plot(runs, held_out, steps, path):
-    figure = Figure(figsize=(9, 4.6), layout="constrained")
-    panels = figure.subplot_mosaic(
-        [list(SCORES), ["samples"] * 3], height_ratios=[3, 2]
+@jax.jit
+def trunk_stats(params, batch):
+    _, grads = surgery.value_and_task_grads(task_losses)(params, batch)
+    return surgery.task_stats(grads["trunk"])
+
+
+def describe_tasks(params, data):
+    """The gradients' norms and cosines on the trunk, averaged over some batches."""
+    batches = draw_round(data, jax.random.key(0))
+    stats = jax.vmap(trunk_stats, (None, 0))(params, batches)
+    names = sorted(["left", "right", "image"])  # rows follow a dict's sorted keys
+    norms, cosines = stats.norms.mean(0), stats.cosines.mean(0)
+    pairs = cosines[np.triu_indices(3, 1)]
+    return (
+        f"Under the mean loss, the {names[norms.argmin()]} task's gradient ends up "
+        f"{norms.max() / norms.min():.0f} times shorter than the "
+        f"{names[norms.argmax()]} task's,\nand the tasks' cosines lie between "
+        f"{pairs.min():.2f} and {pairs.max():.2f}. "
+        "PCGrad acts on negative cosines, and Nash-MTL on lengths too."
     )
-    x = evaluation_steps(steps)
-    for task, title in SCORES.items():
+
+
+def plot(runs, held_out, path):
+    figure = Figure(figsize=(9, 5.2), layout="constrained")
+    tasks = ["left", "right", "image"]
+    panels = figure.subplot_mosaic([tasks, ["samples"] * 3], height_ratios=[1, 1])
+    for task in tasks:
         for method, seeds in runs.items():
             curves = np.array([run.curves[task] for run in seeds])
-            panels[task].plot(x, curves.mean(0), label=method)
-            panels[task].fill_between(x, curves.min(0), curves.max(0), alpha=0.2)
-        panels[task].set(title=f"Held-out {title}", xlabel="step")
-    panels["image"].legend(title="mean and range of seeds", frameon=False)
+            steps = ROUND * np.arange(1, curves.shape[1] + 1)
+            panels[task].plot(steps, curves.mean(0), label=method)
+            panels[task].fill_between(steps, curves.min(0), curves.max(0), alpha=0.2)
+        panels[task].set(title=f"Held-out {ERRORS[task]}", xlabel="step", ylim=0)
+    panels["left"].legend(title="mean and range of seeds", frameon=False)
 
-    images = held_out["image"][:12]
-    outputs = Model().apply({"params": runs["pcgrad"][0].params}, images)
-    tiles = np.reshape([images, outputs["image"]], (2, -1, SIDE, SIDE))
+    images = held_out["image"][:16]
+    rows = {"input": images} | {
+        method: Model().apply({"params": runs[method][0].params}, images)["image"]
+        for method in (BASELINE, AMORTIZED)
+    }
+    tiles = np.reshape(list(rows.values()), (len(rows), -1, SIDE, SIDE))
     tiles = np.pad(tiles, ((0, 0), (0, 0), (1, 1), (1, 1)))
     panels["samples"].imshow(np.hstack(np.hstack(tiles)), "gray_r", vmin=0, vmax=1)
-    guesses = zip(outputs["left"].argmax(-1), outputs["right"].argmax(-1))
-    truths = zip(held_out["left"], held_out["right"])
-    labels = [f"{a} {b}\n({c} {d})" for (a, b), (c, d) in zip(guesses, truths)]
-    centres = (np.arange(len(images)) + 0.5) * tiles.shape[-1] - 0.5
-    panels["samples"].set_xticks(centres, labels)
-    panels["samples"].set_yticks(centres[:2], ["input", "rebuilt"])
-    panels["samples"].set_xlabel("The digits read by the PCGrad model (the true ones)")
+    centres = (np.arange(len(rows)) + 0.5) * tiles.shape[-1] - 0.5
+    panels["samples"].set_yticks(centres, [x.replace("(", "\n(") for x in rows])
+    panels["samples"].set(
+        xticks=[], title="Held-out images, as each model redraws them"
+    )
 
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
@@ -173,27 +230,40 @@ def plot(runs, held_out, steps, path):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000, help="for each run")
-    parser.add_argument("--seeds", type=int, default=3, help="runs for each method")
-    parser.add_argument("--plot", type=Path, default="results/multitask_digits.png")
+    add = parser.add_argument
+    add("--steps", type=int, default=1000, help=f"for each run, rounded up to {ROUND}s")
+    add("--seeds", type=int, default=5, help="runs for each method")
+    add("--rates", type=float, nargs="+", default=RATES, help="learning rates to try")
+    add("--plot", type=Path, default="results/multitask_digits.png")
     args = parser.parse_args(argv)
+    if min(args.steps, args.seeds) < 1:
+        parser.error("--steps and --seeds must be at least 1")
+    steps = -(-args.steps // ROUND) * ROUND
 
     digits = load_digits()
-    data, held_out = split_and_overlay(np.float32(digits.images / 16), digits.target)
-    optimizers = make_optimizers(args.steps)
-    runs = {method: [] for method in optimizers}
-    with tqdm(total=len(optimizers) * args.seeds * args.steps, unit="step") as bar:
+    images = np.float32(digits.images / 16)
+    data, validation, test = split_and_overlay(images, digits.target)
+    total = len(METHODS) * (len(args.rates) + args.seeds) * steps
+    with tqdm(total=total, unit="step", desc="choosing learning rates") as bar:
+        run = functools.partial(train, data=data, steps=steps, progress=bar)
+        rates = {}
+        for method in METHODS:
+            # On a seed that isn't reported, so that a trial's luck isn't either.
+            trials = [
+                run(method, x, args.seeds, held_out=validation) for x in args.rates
+            ]
+            scores = [trial.curves["score"][-1] for trial in trials]
+            rates[method] = args.rates[np.nanargmin(scores)]
+        bar.set_description("training on fresh seeds")
+        runs = {method: [] for method in METHODS}
         for seed in range(args.seeds):
-            for method, tx in optimizers.items():
-                bar.set_description(f"{method}, seed {seed}")
-                runs[method].append(
-                    train(tx, data, held_out, steps=args.steps, seed=seed, progress=bar)
-                )
+            for method, rate in rates.items():
+                runs[method].append(run(method, rate, seed, held_out=test))
 
-    print(f"\nHeld-out results: mean ± standard deviation over {args.seeds} seeds")
+    print(f"\nTest errors after {steps} steps: mean ± deviation of {args.seeds} seeds")
     print_table(runs)
-    print("PCGrad gains little on these tasks; docs/comparisons.md shows what does.")
-    plot(runs, held_out, args.steps, args.plot)
+    print(f"\n{describe_tasks(runs[BASELINE][0].params, data)}")
+    plot(runs, test, args.plot)
     print(f"Saved {args.plot}")
     return runs
 

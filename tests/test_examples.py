@@ -11,31 +11,56 @@ import pytest
 from matplotlib.image import imread
 
 import optax_surgery as surgery
-from examples import example_ordering, grafting, interleaved_tasks, multitask_digits
+from examples import (
+    example_ordering,
+    grafting,
+    interleaved_tasks,
+    multitask_digits,
+    pinn,
+)
 
 pytestmark = pytest.mark.long
 
 
-def test_the_demo_learns_every_task_and_reports_it(tmp_path, capsys):
+def test_the_demo_tunes_each_method_and_reports_the_gain(tmp_path, capsys):
     path = tmp_path / "results" / "plot.png"
-    runs = multitask_digits.main(f"--steps 150 --seeds 1 --plot {path}".split())
+    flags = f"--steps 290 --seeds 1 --rates 1e-6 0.01 --plot {path}"
+    runs = multitask_digits.main(flags.split())
     printed = capsys.readouterr().out
     for method, (run,) in runs.items():
         (row,) = (line for line in printed.splitlines() if line.startswith(method))
+        assert run.rate == 0.01
         for task in ("left", "right"):
-            assert run.curves[task][-1] > 50  # chance is 10
-            assert f"{run.curves[task][-1]:.1f}" in row
-        assert run.curves["image"][-1] < run.curves["image"][0] / 1.5
-    assert np.any(runs["average"][0].curves["left"] != runs["pcgrad"][0].curves["left"])
+            assert run.curves[task][-1] < 25  # chance is 90
+            assert f"{run.curves[task][-1]:.2f}" in row
+    image = {method: run.curves["image"][-1] for method, (run,) in runs.items()}
+    assert image["amortized(nash_mtl)"] < 0.8 * image["mean loss"]
+    assert "the image task's gradient ends up" in printed
     assert imread(path).std() > 0
 
 
 def test_the_demo_holds_out_whole_source_images():
     ids = np.arange(100)  # as labels, they tell which images went into each pair
     splits = multitask_digits.split_and_overlay(np.zeros((100, 8, 8)), ids)
-    train, held_out = ({*split["left"], *split["right"]} for split in splits)
-    assert train.isdisjoint(held_out)
-    assert train | held_out == set(ids)
+    used = [np.union1d(split["left"], split["right"]) for split in splits]
+    assert len(used) == 3
+    np.testing.assert_array_equal(np.sort(np.concatenate(used)), ids)
+
+
+def test_the_pinn_is_given_an_equation_that_its_solution_solves():
+    points = pinn.draw_points(jax.random.key(0))
+    residual = jax.vmap(pinn.residual, (None, 0))
+    np.testing.assert_allclose(residual(pinn.solution, points["inside"]), 0, atol=1e-4)
+    np.testing.assert_allclose(pinn.solution(points["edge"]), 0, atol=1e-6)
+    assert np.abs(residual(jax.numpy.sum, points["inside"])).max() > 10
+
+
+def test_equal_norms_and_then_lbfgs_solve_the_pinn(tmp_path):
+    errors = pinn.main(f"--lbfgs-steps 500 --plot {tmp_path / 'pinn.png'}".split())
+    after_adam, after_lbfgs = errors["equal_norms"]
+    assert after_lbfgs < after_adam < errors["mean loss"][0]
+    assert after_lbfgs < 0.02 < errors["mean loss"][1]
+    assert imread(tmp_path / "pinn.png").std() > 0
 
 
 def test_balanced_orders_herd_better_than_reshuffling():

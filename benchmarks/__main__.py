@@ -18,13 +18,13 @@ SUITES = {
     "gram": kernels.gram,
     "ntk": pinn.ntk_weights,
 }
-NAMES = [*SUITES, "lazy", "mixtures", "solvers", "compiling"]
+NAMES = [*SUITES, "lazy", "deep", "mixtures", "solvers", "compiling"]
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("benchmarks", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", help=f"any of {', '.join(NAMES)}; by default, all")
+    add("names", nargs="*", help=f"any of {', '.join(NAMES)}; by default, all that fit")
     add("--sizes", type=int, nargs="+", default=[1, 10], help="multiples of each model")
     add("--seconds", type=float, default=10, help="to spend timing each table")
     add("--no-rivals", action="store_true", help="leave out the slow contenders")
@@ -34,7 +34,11 @@ def main(argv: list[str] | None = None) -> None:
 
     device = jax.devices()[0].device_kind
     print(f"JAX {jax.__version__} on {device}, with {os.cpu_count()} CPU cores\n")
-    for name in args.names or NAMES:
+    on_cpu = jax.default_backend() == "cpu"
+    for name in args.names or [x for x in NAMES if not (on_cpu and x == "deep")]:
+        if name == "deep":
+            print(lazy.deep_report(args.seconds), end="\n\n")
+            continue
         if name == "solvers":
             print(solvers.report(args.seconds, not args.no_rivals), end="\n\n")
             continue

@@ -1,4 +1,4 @@
-"""Steps on lazy rows: timed on the small transformer, and compiled for the large one.
+"""Steps on lazy rows: timed on the smaller transformers, and compiled for the large.
 
 `python -m benchmarks.lazy` prints the scratch of the large model's steps, on one CPU
 device and under FSDP on eight. Nothing of that size is run.
@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 import optax_surgery as surgery
 from benchmarks import steps, timing
 from benchmarks.models import Model
-from benchmarks.transformer import LARGE, SMALL, Transformer
+from benchmarks.transformer import LARGE, MEDIUM, SMALL, Transformer
 
 DOMAINS, EXAMPLES = 4, 10_000
 PLAIN, AMORTIZED = "Plain step", "`amortized(nash_mtl)`, mixed batches"
@@ -112,23 +112,31 @@ def scratch_table(columns: dict[str, dict[str, str]]) -> str:
 
 
 def report(seconds: float, rivals: bool) -> str:
-    return "\n\n".join(
-        _with_average(*race, seconds) for race in (_small(rivals), _heads(), *_replay())
-    )
+    races = _language_model(SMALL, dense=rivals), _heads(), *_replay()
+    return "\n\n".join(_with_average(*race, seconds) for race in races)
 
 
-def _small(rivals: bool) -> tuple[str, dict[str, timing.Contender], int]:
-    params, tokens = SMALL.parameters(), jnp.asarray(SMALL.tokens())
-    ids = jnp.arange(SMALL.sequences) % DOMAINS
-    entries = {k: x for k, x in methods(SMALL).items() if rivals or "dense" not in k}
+def deep_report(seconds: float) -> str:
+    """For an accelerator: the contenders' states alone take 20 GB."""
+    return _with_average(*_language_model(MEDIUM, dense=False), seconds)
+
+
+def _language_model(
+    model: Transformer, dense: bool
+) -> tuple[str, dict[str, timing.Contender], int]:
+    params, tokens = model.parameters(), jnp.asarray(model.tokens())
+    ids = jnp.arange(model.sequences) % DOMAINS
+    entries = {k: x for k, x in methods(model).items() if dense or "dense" not in k}
     del entries[AMORTIZED]
     for name, every_k in _PHASES.items():
-        entries[name] = methods(SMALL, every_k)[AMORTIZED]
+        entries[name] = methods(model, every_k)[AMORTIZED]
     contenders = {}
     for name, method in entries.items():
         init, step = training(method)
         contenders[name] = timing.jitted(step, init(params), ids, tokens)
-    return "The small transformer; `nash_mtl` has mixed batches", contenders, 20
+    size = optax.tree.size(params) / 1e6
+    title = f"A transformer of {size:.0f}M parameters; `nash_mtl` has mixed batches"
+    return title, contenders, 20
 
 
 def _heads() -> tuple[str, dict[str, timing.Contender], int]:

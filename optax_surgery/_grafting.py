@@ -34,7 +34,7 @@ def graft(
     start_step: int | jax.Array = 0,
     layer_axes: PyTree | Callable[[PyTree], PyTree] = 0,
 ) -> optax.GradientTransformationExtraArgs:
-    """Steps in one optimizer's direction, as far as another would have gone.
+    """Grafting: steps in one optimizer's direction, as far as another would have gone.
 
     Both see the same gradient and parameters, and give updates m and d. The result is
     `learning_rate * (|m| / |d|) * d`, or zero where `|d|` is zero. It takes ordinary

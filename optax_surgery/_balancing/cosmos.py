@@ -15,10 +15,11 @@ def cosmos(
     strength: _arguments.Scalar,
     preference: _arguments.PerTask | None = None,
 ) -> LossBalancer:
-    """`p . losses - strength * cos(p, losses)`, for a preference p.
+    """COSMOS: a weighted sum of the losses, drawn towards a preferred ratio.
 
-    The cosine draws the losses towards the ratio p, and may give one a negative weight.
-    It is 0 if every loss is. The paper also feeds p to the network; that is up to you.
+    It is `p . losses - strength * cos(p, losses)`, for a preference p. The cosine draws
+    the losses towards the ratio p, and may give one a negative weight. It is 0 if every
+    loss is. The paper also feeds p to the network; that is up to you.
 
     Args:
       num_tasks: The number of losses, or a dict with the tasks' keys.

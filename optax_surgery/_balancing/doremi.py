@@ -16,7 +16,7 @@ def doremi(
     step_size: _arguments.Scalar = 1.0,
     smoothing: _arguments.Scalar = 1e-3,
 ) -> LossBalancer:
-    """Moves weight to the domains that lag furthest behind a reference model.
+    """DoReMi: moves weight to the domains that lag furthest behind a reference model.
 
     `update(state, excess)` sets `w = softmax(log w + step_size * max(excess, 0))`, and
     mixes in a share `smoothing` of uniform weights. Call it first, and then

@@ -25,7 +25,7 @@ class DWAMemory(NamedTuple):
 def dwa(
     num_tasks: NumTasks, *, steps_per_epoch: int, temperature: _arguments.Scalar = 2.0
 ) -> LossBalancer:
-    """Favours the tasks whose loss fell least over the last epoch.
+    """Dynamic Weight Average: favours the tasks whose loss fell least in an epoch.
 
     The weights are `num_tasks * softmax(ratios / temperature)`, where a ratio is the
     last epoch's mean loss over that of the epoch before. They are 1 for the first two

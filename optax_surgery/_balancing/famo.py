@@ -30,7 +30,7 @@ def famo(
     learning_rate: _arguments.Scalar = 0.025,
     weight_decay: _arguments.Scalar = 1e-3,
 ) -> LossBalancer:
-    """Weights that make all losses fall at the same relative rate. Needs `new_losses`.
+    """FAMO: makes all losses fall at the same relative rate. Needs `new_losses`.
 
     With `z = softmax(logits)` and e each loss above its floor, the weights are `z / e`,
     normalised to sum to 1. After the parameters' step, Adam moves the logits towards

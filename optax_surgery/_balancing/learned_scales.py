@@ -27,8 +27,9 @@ def uncertainty_weighting(
     learning_rate: _arguments.Scalar = 0.01,
     initial_log_variances: _arguments.Scalar | _arguments.PerTask = 0.0,
 ) -> LossBalancer:
-    """`sum(exp(-s) * losses + s) / 2`, with a learned log variance s for each task.
+    """Uncertainty weighting: divides each loss by a learned variance.
 
+    The loss is `sum(exp(-s) * losses + s) / 2`, with a log variance s for each task.
     The weights start at 1/2 and tend to `1 / (2 * loss)`. s has an Adam of its own,
     where the paper trains it with the model. It waits while its loss isn't positive. A
     weight that has grown falls back at once if its loss then grows 10,000-fold.
@@ -53,10 +54,10 @@ def imtl_l(
     learning_rate: _arguments.Scalar = 0.01,
     initial_log_scales: _arguments.Scalar | _arguments.PerTask = 0.0,
 ) -> LossBalancer:
-    """`sum(exp(s) * losses - s)`, with a learned log scale s for each task.
+    """IMTL-L: learns a scale for each loss, so that the scaled losses are equal.
 
-    The weights start at 1 and tend to `1 / loss`. s learns as in
-    `uncertainty_weighting`.
+    The loss is `sum(exp(s) * losses - s)`, with a log scale s for each task. The
+    weights start at 1 and tend to `1 / loss`. s learns as in `uncertainty_weighting`.
 
     Args:
       num_tasks: The number of losses, or a dict with the tasks' keys.

@@ -16,7 +16,7 @@ def pbi(
     preference: _arguments.PerTask | None = None,
     ideal_losses: _arguments.Scalar | _arguments.PerTask = 0.0,
 ) -> LossBalancer:
-    """The distance along a ray from the ideal losses, plus `theta` times that from it.
+    """Penalty-based boundary intersection: holds the losses near a preferred ratio.
 
     With `f = losses - ideal_losses` and e the unit vector along `preference`, it is
     `f . e + theta * |f - (f . e) e|`. A loss under the ray may get a negative weight,

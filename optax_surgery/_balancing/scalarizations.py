@@ -22,7 +22,9 @@ class GeometricMemory(NamedTuple):
 
 
 def random_loss_weights(num_tasks: NumTasks, *, key: _keys.Key = 0) -> LossBalancer:
-    """`softmax(z) . losses`, where `update` draws a new standard normal z.
+    """Random loss weighting: a weighted mean of the losses, drawn anew at each step.
+
+    The weights are `softmax(z)`, where `update` draws a standard normal z.
 
     References:
       Lin et al., Reasonable Effectiveness of Random Weighting, 2022.
@@ -50,9 +52,10 @@ def smooth_tchebycheff(
     preference: _arguments.PerTask | None = None,
     ideal_losses: _arguments.Scalar | _arguments.PerTask = 0.0,
 ) -> LossBalancer:
-    """A soft maximum of the losses: `mu * logsumexp(p * (losses - ideal) / mu)`.
+    """Smooth Tchebycheff scalarization: a soft maximum of the losses.
 
-    Unlike a weighted sum, it can reach concave parts of the Pareto front.
+    It is `mu * logsumexp(preference * (losses - ideal_losses) / mu)`. Unlike a weighted
+    sum, it can reach concave parts of the Pareto front.
 
     Args:
       num_tasks: The number of losses, or a dict with the tasks' keys.
@@ -93,7 +96,7 @@ def smooth_tchebycheff(
 
 
 def geometric_mean(num_tasks: NumTasks) -> LossBalancer:
-    """`exp(mean(log(losses)))`, whose direction ignores the scale of each loss.
+    """The geometric mean of the losses, whose direction ignores each one's scale.
 
     A loss at or under 0 has no logarithm. It is left out of the mean and added with
     weight `1 / num_tasks`, and `steps_at_floor` in the state counts it. Outside `jit`,

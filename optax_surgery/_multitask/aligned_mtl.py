@@ -21,13 +21,13 @@ def aligned_mtl(
     preference: _arguments.PerTask | None = None,
     scale_mode: Literal["min", "median", "rmse"] = "min",
 ) -> lift.Aggregator:
-    """Sets all singular values of the Jacobian to one value s, then combines its rows.
+    """Aligned-MTL: makes the gradients orthogonal and equally long, then averages.
 
-    `J = A diag(sigma) B'` becomes `s A B'`. Identical gradients g give g; LibMTL sums
-    instead, for `num_tasks` times this. The update jumps where the rank changes. The
-    authors' code reads the rank off the Gram matrix in float32, and so drops a task
-    whose gradient is a few thousand times smaller than another's; this keeps such a
-    task as float64 would.
+    It sets all singular values of the Jacobian J to one value s: `J = A diag(sigma) B'`
+    becomes `s A B'`. Identical gradients g give g; LibMTL sums instead, for `num_tasks`
+    times this. The update jumps where the rank changes. The authors' code reads the
+    rank off the Gram matrix in float32, and so drops a task whose gradient is a few
+    thousand times smaller than another's; this keeps such a task as float64 would.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.

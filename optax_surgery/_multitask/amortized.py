@@ -37,7 +37,7 @@ class AmortizedState(NamedTuple):
 def amortized(
     aggregator: lift.Aggregator, *, every_k: int, decay: _arguments.Scalar = 0.5
 ) -> lift.Aggregator:
-    """Measures the Gram matrix every `every_k` calls, and keeps a running average.
+    """Measures the tasks every `every_k` calls, and weights them by a running average.
 
     At every call, `aggregator` solves from that average, under the call's own mask and
     losses, and the call's own rows are combined. So between measurements, lazy rows

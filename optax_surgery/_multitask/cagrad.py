@@ -24,12 +24,13 @@ class _Search(NamedTuple):
 
 
 def cagrad(num_tasks: NumTasks, *, c: _arguments.Scalar = 0.4) -> lift.Aggregator:
-    """The update near the mean g0 that does the most for the worst-off task.
+    """CAGrad: the update near the mean that does the most for the worst-off task.
 
-    `d` maximises `min_i g_i . d` over the ball `|d - g0| <= c |g0|`. Identical
-    gradients g give `(1 + c) g`: the authors' code divides by `1 + c` or `1 + c^2` in
-    places, and this doesn't. Where many points of the ball are equally good, as with a
-    zero row or opposite rows, `d` is the one closest to g0.
+    With g0 the mean gradient, `d` maximises `min_i g_i . d` over the ball
+    `|d - g0| <= c |g0|`. Identical gradients g give `(1 + c) g`: the authors' code
+    divides by `1 + c` or `1 + c^2` in places, and this doesn't. Where many points of
+    the ball are equally good, as with a zero row or opposite rows, `d` is the one
+    closest to g0.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.

@@ -13,12 +13,13 @@ from optax_surgery._stacked.geometry import Geometry
 def conflict_free(
     num_tasks: NumTasks, *, preference: _arguments.PerTask | None = None
 ) -> lift.Aggregator:
-    """The direction e at equal angles to all gradients, with length `sum_i g_i . e`.
+    """ConFIG: the direction at equal angles to all the tasks' gradients.
 
-    e lies along `pinv(U) @ p`, where U holds the unit gradients, which for dependent
-    rows is the least-squares direction. Identical gradients g give `num_tasks * g`. Two
-    opposite rows give zero. The authors' code solves in the parameters' space, and this
-    from the Gram matrix. The cosines are sure to be positive only for independent rows.
+    For that unit vector e, the update's length is `sum_i g_i . e`. e lies along
+    `pinv(U) @ p`, where U holds the unit gradients, which for dependent rows is the
+    least-squares direction. Identical gradients g give `num_tasks * g`. Two opposite
+    rows give zero. The authors' code solves in the parameters' space, and this from the
+    Gram matrix. The cosines are sure to be positive only for independent rows.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.

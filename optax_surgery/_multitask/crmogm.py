@@ -24,7 +24,7 @@ class CRMOGMState(NamedTuple):
 def crmogm(
     aggregator: lift.Aggregator, *, alpha: _arguments.Scalar = 0.9
 ) -> lift.Aggregator:
-    """Combines the rows with a running average of another aggregator's weights.
+    """CR-MOGM: combines the rows with a running average of a method's weights.
 
     `w_t = alpha w_(t-1) + (1 - alpha) v_t`, starting at the first v, which damps the
     noise that small batches put in v. Identical gradients give what `aggregator` gives.

@@ -18,7 +18,7 @@ from optax_surgery._stacked.geometry import Geometry
 def doge(
     num_tasks: NumTasks, *, step_size: _arguments.Scalar, target: Hashable | None = None
 ) -> lift.Aggregator:
-    """Moves weight to the domains whose gradients help the others, or a target.
+    """DoGE: moves weight to the domains whose gradients help the others, or a target.
 
     Each step sets `w = softmax(log w + step_size * x)`, with `x_i = g_i . sum_j g_j`,
     and combines the rows with the new w. Identical gradients g give g.

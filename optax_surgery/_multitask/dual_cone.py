@@ -16,8 +16,9 @@ _MATRIX_ELEMENTS = 2**20
 def upgrad(
     num_tasks: NumTasks, *, preference: _arguments.PerTask | None = None
 ) -> lift.Aggregator:
-    """Projects each gradient on the cone `{x : g_j . x >= 0 for all j}`, then averages.
+    """UPGrad: moves each gradient just enough to conflict with no task, then averages.
 
+    With P the projection on the cone `{x : g_j . x >= 0 for all j}`,
     `d = sum_i p_i P(g_i)` conflicts with no task. Identical gradients g give g. TorchJD
     adds a ridge and skips the projection for small gradients; this does neither.
 
@@ -45,8 +46,9 @@ def _project_each(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
 def dualproj(
     num_tasks: NumTasks, *, preference: _arguments.PerTask | None = None
 ) -> lift.Aggregator:
-    """Averages the gradients, then projects on the cone `{x : g_j . x >= 0 for all j}`.
+    """DualProj: the update nearest to the mean gradient that conflicts with no task.
 
+    With P the projection on the cone `{x : g_j . x >= 0 for all j}`,
     `d = P(sum_i p_i g_i)` conflicts with no task. Identical gradients g give g. TorchJD
     adds a ridge and skips the projection for small gradients; this does neither.
 

@@ -9,7 +9,7 @@ from optax_surgery._stacked.geometry import Geometry
 
 
 def equal_norms(num_tasks: NumTasks) -> lift.Aggregator:
-    """Brings every row to the mean of the rows' norms, and sums them.
+    """Norm balancing: brings every row to the mean of the rows' norms, and sums.
 
     `w_i = mean(n) / n_i`, and 0 for a zero row. Identical gradients g give
     `num_tasks * g`. This is jaxpi's `grad_norm`, the usual weighting for

@@ -34,7 +34,7 @@ class ExcessMTLState(NamedTuple):
 def excess_mtl(
     num_tasks: NumTasks, *, step_size: _arguments.Scalar = 1.0, warmup_steps: int = 0
 ) -> lift.Aggregator:
-    """Moves weight to the tasks with the most excess risk, so not to noisy ones.
+    """ExcessMTL: moves weight to the tasks with the most loss that can be removed.
 
     A task's risk is `r = sum(g^2 / sqrt(Q))` over coordinates, where Q sums its squared
     gradients so far. Each step sets `w = softmax(log w + step_size * r / b)` for a

@@ -25,9 +25,10 @@ class _Search(NamedTuple):
 
 
 def fairgrad(num_tasks: NumTasks, *, alpha: _arguments.Scalar = 1.0) -> lift.Aggregator:
-    """The weights `w > 0` with `g_i . d = w_i ** (-1 / alpha)` for every task.
+    """FairGrad: shares progress between the tasks, more evenly as `alpha` grows.
 
-    Identical gradients g give a step along g of length
+    The weights `w > 0` solve `g_i . d = w_i ** (-1 / alpha)` for every task. Identical
+    gradients g give a step along g of length
     `num_tasks ** (1 / (1 + alpha)) * |g| ** ((1 - alpha) / (1 + alpha))`. Newton's
     method solves the equation, where the authors' code runs SciPy's least squares and
     clips the update. Zero rows are left out. Where some tasks cancel, as opposite rows
@@ -57,12 +58,13 @@ def _allocate(tasks: Geometry, _: None, alpha: jax.Array) -> lift.Solution:
 def nash_mtl(
     num_tasks: NumTasks, *, max_norm: _arguments.Scalar | None = None
 ) -> lift.Aggregator:
-    """The Nash bargaining solution: `w_i (g_i . d) = 1` for every task.
+    """Nash-MTL: the update that maximises the product of the tasks' improvements.
 
-    The update has length `sqrt(num_tasks)`, identical gradients included, and doesn't
-    change when a row is rescaled. It is solved afresh at each step, and not clipped
-    unless asked; the authors' code clips to 1. Zero rows and tasks that cancel are
-    treated as in `fairgrad`.
+    That is the Nash bargaining solution: `w_i (g_i . d) = 1` for every task. The update
+    has length `sqrt(num_tasks)`, identical gradients included, and doesn't change when
+    a row is rescaled. It is solved afresh at each step, and not clipped unless asked;
+    the authors' code clips to 1. Zero rows and tasks that cancel are treated as in
+    `fairgrad`.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.

@@ -25,7 +25,7 @@ def graddrop(
     leak: _arguments.Scalar | _arguments.PerTask = 0.0,
     key: _keys.Key = 0,
 ) -> lift.Aggregator:
-    """In each coordinate, keeps either the positive or the negative entries, at random.
+    """GradDrop: keeps each coordinate's positive entries or its negative, at random.
 
     The positive ones are kept with probability `(1 + sum_i g_i / sum_i |g_i|) / 2`, and
     the kept entries are summed: identical gradients g give `num_tasks * g`. The paper

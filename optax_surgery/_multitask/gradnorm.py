@@ -30,7 +30,7 @@ def gradnorm(
     learning_rate: _arguments.Scalar = 0.025,
     initial_weights: _arguments.PerTask | None = None,
 ) -> lift.Aggregator:
-    """Learns weights that give slower tasks larger gradients. Needs `task_losses=`.
+    """GradNorm: learns to give slower tasks larger gradients. Needs `task_losses=`.
 
     Algorithm 1 of the paper: combine the rows with w, then descend
     `sum_i |w_i n_i - mean(w n) r_i ** alpha|` in w and rescale w to its former sum. n

@@ -28,7 +28,7 @@ class GradVacMemory(NamedTuple):
 def gradvac(
     num_tasks: NumTasks, *, beta: _arguments.Scalar = 0.5, key: _keys.Key = 0
 ) -> lift.Aggregator:
-    """PCGrad towards a running average of each pair's cosine, instead of towards 0.
+    """Gradient Vaccine: PCGrad towards each pair's usual cosine, instead of 0.
 
     Each task's gradient visits the others in a random order. Where its cosine with one
     is under the pair's target, it takes on enough of that one to meet the target. The

@@ -11,7 +11,7 @@ from optax_surgery._stacked.geometry import Geometry
 
 
 def imtl_g(num_tasks: NumTasks) -> lift.Aggregator:
-    """The combination whose projection on every gradient's direction is the same.
+    """IMTL-G: the update with the same projection on every gradient's direction.
 
     The weights sum to 1 and may be negative, so identical gradients g give g. They are
     `pinv(cosines) @ 1 / norms`, normalised: the paper's solution in a

@@ -15,7 +15,7 @@ from optax_surgery._stacked.geometry import Geometry
 def krum(
     num_tasks: NumTasks, *, num_byzantine: int, num_selected: int = 1
 ) -> lift.Aggregator:
-    """The mean of the rows that are closest to their nearest neighbours.
+    """Krum: the mean of the rows that are closest to their nearest neighbours.
 
     A row's score is the sum of its squared distances to the
     `num_tasks - num_byzantine - 2` nearest other rows, as in the paper; TorchJD sums

@@ -47,10 +47,10 @@ def weighted_sum(
 
 
 def random_weights(num_tasks: NumTasks, *, key: _keys.Key = 0) -> lift.Aggregator:
-    """Random gradient weighting: `w = softmax(z)`, with z standard normal at each step.
+    """Random gradient weighting: a weighted mean of the rows, drawn at each step.
 
-    Identical gradients g give g. `random_loss_weights` does the same in one backward
-    pass.
+    The weights are `softmax(z)`, with z standard normal. Identical gradients g give g.
+    `random_loss_weights` does the same in one backward pass.
 
     References:
       Lin et al., Reasonable Effectiveness of Random Weighting, 2022.

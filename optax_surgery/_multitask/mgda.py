@@ -10,7 +10,7 @@ from optax_surgery._stacked.geometry import Geometry
 
 
 def mgda(num_tasks: NumTasks) -> lift.Aggregator:
-    """The shortest vector in the convex hull of the gradients.
+    """MGDA: the shortest weighted mean of the gradients, which harms no task.
 
     It conflicts with no task: `g_i . d >= |d|^2`. It is never longer than the shortest
     gradient, so one zero row gives a zero update; mask a task that is absent. Identical

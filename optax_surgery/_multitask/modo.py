@@ -17,12 +17,13 @@ def modo(
     step_size: _arguments.Scalar = 0.1,
     penalty: _arguments.Scalar = 0.1,
 ) -> lift.Aggregator:
-    """Takes one step towards `mgda`'s weights at each call. Needs `other_grads=`.
+    """MoDo: MGDA for noisy gradients, from two batches. Needs `other_grads=`.
 
-    With J1 the rows and J2 `other_grads`, the same tasks' rows from an independent
-    batch, w steps by `-step_size * (J1 J2' w + penalty * w)` and is projected on the
-    simplex. The update is the mean of `J1' w` and `J2' w`, where the paper uses a third
-    batch. Identical gradients g give g.
+    It takes one step towards `mgda`'s weights at each call. With J1 the rows and J2
+    `other_grads`, the same tasks' rows from an independent batch, w steps by
+    `-step_size * (J1 J2' w + penalty * w)` and is projected on the simplex. The update
+    is the mean of `J1' w` and `J2' w`, where the paper uses a third batch. Identical
+    gradients g give g.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.

@@ -31,7 +31,7 @@ def pcd(
     beta: _arguments.Scalar = 0.999,
     primary: Hashable = _FIRST_ROW,
 ) -> lift.Aggregator:
-    """Follows one task as closely as it can while every other task still improves.
+    """PCD: follows one task as closely as it can while every other still improves.
 
     With `h_i` the gradient over its running root-mean-square norm, x is the point
     nearest the primary task's `h_p` with `h_j . x >= tau_j |h_j|^2` for the others, and
@@ -45,6 +45,10 @@ def pcd(
       tau: The least progress for the other tasks: one number, or one for each of them.
       beta: The decay of the running mean of squared norms.
       primary: A key of that dict, or else the index of a row.
+
+    References:
+      Not All Objectives Are Born Equal: Priority-Constrained Descent for Hierarchical
+      Multi-Objective Optimization, 2026.
     """
     roster = Roster.of(num_tasks)
     count = roster.count

@@ -24,7 +24,7 @@ def pcgrad(
     reduction: Literal["mean", "sum"] = "mean",
     key: _keys.Key = 0,
 ) -> lift.Aggregator:
-    """Projects each task's gradient away from those that it conflicts with.
+    """PCGrad: projects each task's gradient away from those that it conflicts with.
 
     Algorithm 1 of the paper: start from `v = g_i`, visit the other tasks in a random
     order, and set `v -= min(v . g_j, 0) g_j / |g_j|^2`. Each task gets a fresh order at
@@ -76,7 +76,7 @@ def _project_in_turn(
 def ppcgrad(
     num_tasks: NumTasks, *, reduction: Literal["mean", "sum"] = "mean"
 ) -> lift.Aggregator:
-    """PCGrad with every projection made at once, against the original gradients.
+    """Parallel PCGrad: makes all projections at once, against the original gradients.
 
     `w_j = 1 - sum_i min(g_i . g_j, 0) / |g_j|^2`. It has no order and no chance in it,
     equals `pcgrad` for two tasks, and may over-correct for more. Identical gradients g
@@ -85,6 +85,10 @@ def ppcgrad(
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
       reduction: `"mean"` or `"sum"` of the projected gradients.
+
+    References:
+      Yu et al., Gradient Surgery for Multi-Task Learning, 2020. This variant is
+      NoteDance's.
     """
     _arguments.choice("reduction", reduction, ("mean", "sum"))
     weigh = functools.partial(_project_at_once, reduction=reduction)

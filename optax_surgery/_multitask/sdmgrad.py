@@ -28,7 +28,7 @@ def sdmgrad(
     momentum: _arguments.Scalar = 0.5,
     iterations: int = 20,
 ) -> lift.Aggregator:
-    """Like `modo`, but pulled towards a preferred direction. Needs `other_grads=`.
+    """SDMGrad: `modo`, pulled towards a preferred direction. Needs `other_grads=`.
 
     A is `J1 J2'` over the squared mean of the roots of its diagonal. Each call takes
     `iterations` projected steps with momentum on `A (w + pull * p)`, from the last w.

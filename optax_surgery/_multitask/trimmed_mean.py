@@ -17,7 +17,7 @@ from optax_surgery._stacked.stored import StoredRows
 
 
 def trimmed_mean(num_tasks: NumTasks, *, trim: int) -> lift.Aggregator:
-    """In each coordinate, drops the `trim` least and greatest entries and averages.
+    """Trimmed mean: averages each coordinate but for `trim` entries at either end.
 
     Identical gradients g give g. A NaN counts as the greatest entry, so up to `trim` of
     them are outvoted. `trim` is a count, where the paper has a fraction, and shrinks to

@@ -48,7 +48,7 @@ def grab(
     initial_order: Any = None,
     sketch_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Returns the batch's mean, and works out a better order for the next epoch.
+    """GraB: returns the batch's mean, and finds a better order for the next epoch.
 
     Each gradient is centred on the last epoch's mean, and given the sign that keeps the
     running signed sum short. Examples signed +1 fill the next order from the front, and

@@ -16,9 +16,10 @@ from optax_surgery._stacked.stored import StoredRows
 
 @promoting
 def herding_bound(grads: PyTree, order: Any = None) -> jax.Array:
-    """The largest Euclidean norm of a prefix sum of the centred rows.
+    """How far a running sum of the rows strays from their mean; GraB makes it small.
 
-    This is what GraB makes small. It makes factored leaves dense.
+    It is the largest Euclidean norm of a prefix sum of the centred rows. It makes
+    factored leaves dense.
 
     Args:
       grads: Stacked gradients, where row i is example i's.

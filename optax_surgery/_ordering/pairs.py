@@ -59,7 +59,7 @@ def pair_grab(
     initial_order: Any = None,
     sketch_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Like `grab`, but balances the difference of each consecutive pair (PairBalance).
+    """PairBalance: like `grab`, but balances the difference of each consecutive pair.
 
     One of each pair goes to the front of the next order, and the other to the back. A
     pair may straddle two batches. It needs no stale mean, so it helps from the first
@@ -94,7 +94,7 @@ def cd_grab(
     initial_order: Any = None,
     sketch_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Coordinated distributed GraB: `pair_grab` where examples stay with their worker.
+    """CD-GraB: `pair_grab` where examples stay with their worker.
 
     Worker w owns the w-th of `num_workers` equal ranges of example ids, and supplies
     the w-th block of every batch. All workers' pairs are balanced against one running

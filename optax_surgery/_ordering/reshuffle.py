@@ -29,7 +29,7 @@ class ReshuffleMemory(NamedTuple):
 def reshuffle(
     num_examples: int, *, key: _keys.Key = 0
 ) -> optax.GradientTransformationExtraArgs:
-    """Returns the batch's mean, and draws a new random order for each epoch.
+    """Random reshuffling: returns the batch's mean, and draws each epoch's order.
 
     The baseline for `grab`, with the same first order for the same `key`.
     """

@@ -58,7 +58,7 @@ def proportional_sampler(
 def annealing_sampler(
     sizes: Sizes, *, steps_per_epoch: int, total_steps: int, final_alpha: float = 0.2
 ) -> TaskSampler:
-    """Goes from proportional sampling towards uniform, an epoch at a time.
+    """Annealed sampling: goes from proportional towards uniform, epoch by epoch.
 
     `alpha = 1 - (1 - final_alpha) * e / (E - 1)` in epoch e, counted from 0, of
     `E = total_steps / steps_per_epoch`. It stays at `final_alpha` past the end, and at
@@ -89,7 +89,7 @@ def _annealed(
 
 
 def unimax_sampler(sizes: Sizes, *, budget: float, max_epochs: float) -> TaskSampler:
-    """Spreads a budget as evenly as it can, with at most `max_epochs` of any task.
+    """UniMax: spreads a budget evenly, with at most `max_epochs` of any task.
 
     `budget` is in the unit of `sizes`. If it is more than `max_epochs` of everything,
     the result is proportional sampling, and training that long passes the limit.

@@ -1,0 +1,182 @@
+"""GPT-2 in Flax, with scanned and rematerialised layers, LoRA and published weights."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+Variables = dict[str, Any]
+
+# Options of config.json that would change the model, and the one value built here.
+FIXED_OPTIONS = {
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The names and defaults are those of config.json."""
+
+    vocab_size: int = 50257
+    n_positions: int = 1024
+    n_embd: int = 768
+    n_layer: int = 12
+    n_head: int = 12
+    n_inner: int | None = None
+    layer_norm_epsilon: float = 1e-5
+    eos_token_id: int = 50256
+
+
+class Dense(nn.Module):
+    """With a `rank`, it adds `x @ down @ up`, from the collection "lora".
+
+    Hu et al., LoRA: Low-Rank Adaptation of Large Language Models, 2021.
+    """
+
+    features: int
+    rank: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        normal, zeros = nn.initializers.lecun_normal(), nn.initializers.zeros
+        y = x @ self.param("kernel", normal, (x.shape[-1], self.features))
+        y += self.param("bias", zeros, (self.features,))
+        if not self.rank:
+            return y
+        down = self.variable(
+            "lora", "down", lambda: normal(self.make_rng(), (x.shape[-1], self.rank))
+        )
+        up = self.variable("lora", "up", jnp.zeros, (self.rank, self.features))
+        return y + x @ down.value @ up.value
+
+
+class Block(nn.Module):
+    config: Config
+    rank: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
+        config, width = self.config, self.config.n_embd
+
+        y = nn.LayerNorm(config.layer_norm_epsilon, name="ln_1")(x)
+        y = Dense(3 * width, self.rank, name="attn.c_attn")(y)
+        q, k, v = jnp.unstack(y.reshape(len(x), 3, config.n_head, -1), axis=1)
+        y = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
+        x += Dense(width, self.rank, name="attn.c_proj")(y)
+
+        y = nn.LayerNorm(config.layer_norm_epsilon, name="ln_2")(x)
+        y = nn.gelu(Dense(config.n_inner or 4 * width, self.rank, name="mlp.c_fc")(y))
+        return x + Dense(width, self.rank, name="mlp.c_proj")(y), None
+
+
+class GPT2(nn.Module):
+    """The logits for one sequence, with no dropout. Names are the checkpoint's."""
+
+    config: Config
+    lora_rank: int = 0
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        config = self.config
+        words = nn.Embed(config.vocab_size, config.n_embd, name="wte")
+        places = nn.Embed(config.n_positions, config.n_embd, name="wpe")
+        layers = nn.scan(
+            nn.remat(Block, prevent_cse=False),
+            variable_axes={"params": 0, "lora": 0},
+            split_rngs={"params": True},
+            length=config.n_layer,
+        )
+        x = words(tokens) + places(jnp.arange(len(tokens)))
+        x, _ = layers(config, self.lora_rank, name="layers")(x, None)
+        return words.attend(nn.LayerNorm(config.layer_norm_epsilon, name="ln_f")(x))
+
+
+def load_config(source: str) -> Config:
+    options = _read(source, "config.json", lambda path: json.loads(path.read_bytes()))
+    if (kind := options.get("model_type")) != "gpt2":
+        raise SystemExit(
+            f"{source} has the model_type {kind!r}, and only GPT-2 is built here. "
+            "Use a model such as distilbert/distilgpt2."
+        )
+    for name, value in FIXED_OPTIONS.items():
+        if options.get(name, value) != value:
+            raise SystemExit(
+                f"{source} has {name}={options[name]!r}, and only {value!r} is built "
+                "here. Use a model such as distilbert/distilgpt2."
+            )
+    names = [field.name for field in dataclasses.fields(Config)]
+    return Config(**{x: options[x] for x in names if options.get(x) is not None})
+
+
+def load_tokenizer(source: str, config: Config) -> tokenizers.CompiledTokenizer:
+    tokenizer = _read(source, "tokenizer.json", tokenizers.Tokenizer.from_file)
+    tokenizer.truncation = tokenizer.padding = None  # a saved limit would cut each file
+    compiled = tokenizer.compile()
+    # JAX wouldn't refuse an id past the end of the embeddings, but give NaN.
+    if max(compiled.get_vocab_size() - 1, config.eos_token_id) >= config.vocab_size:
+        raise SystemExit(
+            f"{source} has token ids past its vocab_size of {config.vocab_size}. "
+            "Use the tokenizer.json and config.json that were saved with the weights."
+        )
+    return compiled
+
+
+def load_variables(source: str, model: GPT2, key: jax.Array) -> Variables:
+    """The published weights in "params" and, if it has a rank, adapters in "lora"."""
+    saved = _read(source, "model.safetensors", safetensors.numpy.load_file)
+    saved = {name.removeprefix("transformer."): x for name, x in saved.items()}
+
+    def tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name not in saved or saved[name].shape != shape:
+            raise SystemExit(
+                f"{source} has no tensor {name} of shape {shape}. "
+                "Use the config.json that was saved with the weights."
+            )
+        return saved[name].astype(np.float32)
+
+    def load(path: tuple[Any, ...], like: jax.ShapeDtypeStruct) -> jax.Array:
+        *scanned, module, leaf = (x.key for x in path)
+        name = f"{module}.{'bias' if leaf == 'bias' else 'weight'}"
+        if not scanned:
+            return jnp.asarray(tensor(name, like.shape))
+        layers = [tensor(f"h.{i}.{name}", like.shape[1:]) for i in range(len(like))]
+        return jnp.asarray(np.stack(layers))
+
+    tokens = jnp.zeros(1, int)
+    shapes = jax.eval_shape(model.init, key, tokens)
+    variables = {"params": jax.tree.map_with_path(load, shapes["params"])}
+    if model.lora_rank:  # under `jit`, the random weights that we discard aren't drawn
+        variables["lora"] = jax.jit(lambda: model.init(key, tokens)["lora"])()
+    return variables
+
+
+def _read(source: str, name: str, parse: Callable[[Path], Any]) -> Any:
+    """Parses one file of a model, from a folder or from Hugging Face."""
+    path = Path(source, name).expanduser()
+    if not path.parent.is_dir():
+        try:
+            path = Path(huggingface_hub.hf_hub_download(source, name))
+        except (OSError, ValueError) as error:
+            raise SystemExit(
+                f"{source} is not a folder, and Hugging Face gave no {name} for it "
+                f"({type(error).__name__}). Check the name and your connection."
+            ) from error
+    try:
+        return parse(path)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise SystemExit(
+            f"Can't read {path}: {error}. A model's folder needs a whole config.json, "
+            "tokenizer.json and model.safetensors."
+        ) from error

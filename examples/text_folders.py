@@ -1,0 +1,106 @@
+"""From folders of text to sequences of tokens, for training and held out."""
+
+import collections
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+FEWEST_SEQUENCES = 10  # a tenth is held out
+MOST_HELD_OUT = 32
+
+
+class Split(NamedTuple):
+    """Each is `[sequences, length + 1]`, since the last token is only a label."""
+
+    train: np.ndarray
+    held_out: np.ndarray
+
+
+def read_domains(folders: dict[str, Path]) -> dict[str, list[str]]:
+    """The text of each domain's files. It prints what it skipped, and why."""
+    for name, folder in folders.items():
+        if not os.path.isdir(folder):
+            raise SystemExit(
+                f"Domain {name}: {folder} is not a folder. Give a folder of text files."
+            )
+    for (name, folder), (other, outer) in itertools.permutations(folders.items(), 2):
+        if folder.resolve().is_relative_to(outer.resolve()):
+            raise SystemExit(
+                f"Domain {name}: the files in {folder} are in domain {other} too. "
+                "Give folders that don't overlap."
+            )
+    seen: set[str] = set()
+    return {name: _read_folder(name, folder, seen) for name, folder in folders.items()}
+
+
+def split(name: str, tokens: np.ndarray, length: int) -> Split:
+    """Cuts sequences that don't overlap, and holds some out, from all over the text."""
+    count, spare = divmod(len(tokens), length + 1)
+    if count < FEWEST_SEQUENCES:
+        raise SystemExit(
+            f"Domain {name} has {len(tokens):,} tokens, and needs "
+            f"{FEWEST_SEQUENCES * (length + 1):,}. Add text, or lower --length."
+        )
+    sequences = tokens[: len(tokens) - spare].reshape(count, length + 1)
+    size = min(count // FEWEST_SEQUENCES, MOST_HELD_OUT)
+    held_out = np.random.default_rng(0).choice(count, size, replace=False)
+    print(
+        f"{name}: {count - size:,} sequences to train on, {size} held out, "
+        f"{spare} tokens left over"
+    )
+    return Split(np.delete(sequences, held_out, axis=0), sequences[held_out])
+
+
+def _read_folder(name: str, folder: Path, seen: set[str]) -> list[str]:
+    texts, skipped = [], collections.defaultdict(list)
+    for path, text, fault in _walk(folder):
+        if not fault and text in seen:  # or it might be both trained on and held out
+            fault = "a copy of another file"
+        if fault:
+            skipped[fault].append(str(path.relative_to(folder)))
+        else:
+            texts.append(text)
+            seen.add(text)
+    print(f"{name}: read {len(texts):,} of the files in {folder}")
+    for fault, paths in skipped.items():
+        more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
+        print(f"  skipped as {fault}: {', '.join(map(repr, paths[:5]))}{more}")
+    if not texts:
+        raise SystemExit(
+            f"Domain {name}: {folder} has no text to read. Put UTF-8 text files in it."
+        )
+    return texts
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, str, str]]:
+    """Each path under `folder`, with either its text or the reason to skip it."""
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError:
+        yield folder, "", "unreadable"
+        return
+    for path in paths:
+        if path.name.startswith(".") or path.name == "__pycache__":
+            yield path, "", "hidden or a cache"
+        elif os.path.isfile(path):
+            yield path, *_read_file(path)
+        elif os.path.isdir(path) and not path.is_symlink():  # a link may make a loop
+            yield from _walk(path)
+        else:
+            yield path, "", "a link to a folder, or not a file"
+
+
+def _read_file(path: Path) -> tuple[str, str]:
+    try:
+        text = path.read_text("utf-8-sig")  # drops a BOM, and reads CRLF as LF
+    except UnicodeDecodeError:
+        return "", "not UTF-8 text"
+    except OSError:
+        return "", "unreadable"
+    if "\0" in text:  # binary or UTF-16, which may decode by chance
+        return "", "not UTF-8 text"
+    return (text, "") if text.strip() else ("", "empty")

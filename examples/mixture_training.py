@@ -7,6 +7,7 @@ the same `--workdir` and it goes on from its last checkpoint, with the next exam
 import argparse
 import json
 import os
+from typing import Any
 
 import grain
 import jax
@@ -14,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from jax.sharding import AxisType, NamedSharding
+import pod_devices
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_surgery as surgery
@@ -24,10 +26,10 @@ STAGES = {0: {"books": 1, "code": 0, "web": 3}, 10: {"books": 1, "code": 2, "web
 BATCH_SIZE, WIDTH, LONGEST_RUN = 16, 8, 10_000
 
 
-def source(task, size):
+def source(task: int, size: int) -> grain.MapDataset:
     """Stands in for your data: each source is a regression with a slope of its own."""
 
-    def example(index):
+    def example(index: int) -> dict[str, Any]:
         x = np.random.default_rng([task, index]).standard_normal(WIDTH, np.float32)
         return {"task": task, "index": index, "x": x, "y": x.sum() + task * x[task] / 4}
 
@@ -35,7 +37,7 @@ def source(task, size):
     return grain.MapDataset.range(size).map(example).shuffle(seed=task).repeat()
 
 
-def batches(sampler, first_step):
+def batches(sampler: surgery.TaskSampler, first_step: int) -> grain.IterDataset:
     """This host's part of each batch."""
     sources = [source(task, SIZES[name]) for task, name in enumerate(sampler.names)]
     selection = sampler.selection(LONGEST_RUN, BATCH_SIZE)
@@ -45,7 +47,7 @@ def batches(sampler, first_step):
     return own.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4))
 
 
-def loss(params, x, y):
+def loss(params: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     return (x @ params - y) ** 2
 
 
@@ -55,7 +57,9 @@ tx = optax.chain(
 
 
 @jax.jit
-def train_step(state, batch):
+def train_step(
+    state: dict[str, Any], batch: dict[str, jax.Array]
+) -> tuple[dict[str, Any], jax.Array, jax.Array]:
     by_source = surgery.value_and_mixed_grads(loss, SIZES, lazy=True)
     params, opt_state = state["params"], state["opt_state"]
     losses, grads, counts = by_source(params, batch["task"], batch["x"], batch["y"])
@@ -64,15 +68,15 @@ def train_step(state, batch):
     return state, losses, counts
 
 
-def train(workdir, num_steps):
+def train(workdir: str, num_steps: int) -> None:
     if BATCH_SIZE % jax.device_count():
         raise SystemExit(
             f"The number of devices must divide the batch of {BATCH_SIZE}."
         )
-    mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
+    mesh = pod_devices.make_mesh((-1, 1), jax.devices())
     whole, by_example = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
 
-    def initial_state():
+    def initial_state() -> dict[str, Any]:
         return {"params": jnp.zeros(WIDTH), "opt_state": tx.init(jnp.zeros(WIDTH))}
 
     state = jax.jit(initial_state, out_shardings=whole)()
@@ -96,26 +100,15 @@ def train(workdir, num_steps):
                 checkpoints.save(step + 1, args=ocp.args.StandardSave(state))
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workdir", default="results/mixture")
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument(
-        "--coordinator", help="HOST:PORT of process 0, for several hosts"
-    )
-    parser.add_argument("--num-processes", type=int)
-    parser.add_argument("--process-id", type=int)
+    pod_devices.add_cluster_flags(parser)
     flags = parser.parse_args()
     if not 0 < flags.steps <= LONGEST_RUN:
         parser.error(f"--steps must be from 1 to {LONGEST_RUN}")
-    if flags.coordinator:
-        jax.distributed.initialize(
-            coordinator_address=flags.coordinator,
-            coordinator_bind_address=flags.coordinator,
-            num_processes=flags.num_processes,
-            process_id=flags.process_id,
-            cluster_detection_method="deactivate",
-        )
+    pod_devices.join_cluster(flags)
     train(flags.workdir, flags.steps)
 
 

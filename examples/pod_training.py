@@ -1,38 +1,42 @@
 """Multi-task training on a mesh: FSDP, PCGrad, grafting, example order and resuming.
 
 As it stands, this runs on simulated CPU devices. For a cluster, start it on every host
-with --coordinator, --num-processes, --process-id and a --workdir that all can reach.
-Run it again with the same --workdir to resume, on the same mesh or on another.
+with a --workdir that all can reach, and either --detect-cluster or else --coordinator,
+--num-processes and --process-id. Run it again with the same --workdir to resume, on the
+same mesh or on another. --compile-for says whether a step would fit a TPU slice.
 
 Surgery needs a row of gradients for each task, and an ordering a row for each example,
 so they can't share a chain. Here the task rows drive the optimizer, and the ordering
-only watches, through a second backward pass. That pass holds a gradient for each
-example of the batch. `reshuffle` reads none of them, so there the compiler drops it.
+only watches, through a backward pass of its own. Both kinds of row are lazy: they are
+made a layer at a time. But an exact ordering then holds a whole gradient for each
+example of the batch, so give a large model --sketch-size, or --order reshuffle.
 """
 
 import argparse
 import functools
 import json
 import math
-import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pod_devices
+import pod_tpu
 from flax import struct
 from flax.training import train_state
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from pod_model import TASKS, Transformer, example_losses, read_examples
+from pod_checkpoints import open_checkpoints, restore
+from pod_model import TASKS, Transformer, example_losses, layer_axes, read_examples
 
 import optax_surgery as surgery
 
 ORDERS = ("reshuffle", "grab", "pair_grab", "cd_grab")
-# A checkpoint's step means the same place in the same data only while these stay fixed.
-FIXED_FLAGS = ("order", "workers", "examples", "batch_size", "width", "depth")
-MIN_SHARDED_SIZE = 256
+Arrays = dict[str, jax.Array]
 
 
 class TrainState(train_state.TrainState):
@@ -40,13 +44,14 @@ class TrainState(train_state.TrainState):
     order_state: optax.OptState
 
 
-def parse_flags(argv=None):
+def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument_group("training").add_argument
     add("--order", choices=ORDERS, default="cd_grab")
     add("--workers", type=int, default=4, help="cd_grab's; a multiple of the hosts")
+    add("--sketch-size", type=int, help="order by sketches of this size, such as 4096")
     add("--examples", type=int, default=1024)
     add("--batch-size", type=int, default=32, help="over all hosts")
     add("--epochs", type=int, default=4)
@@ -59,9 +64,8 @@ def parse_flags(argv=None):
     add = parser.add_argument_group("devices").add_argument
     add("--mesh", type=int, nargs=2, default=(-1, 2), help="DATA FSDP; one may be -1")
     add("--cpu-devices", type=int, default=4, help="to simulate on each host")
-    add("--coordinator", metavar="HOST:PORT", help="of process 0; joins a cluster")
-    add("--num-processes", type=int)
-    add("--process-id", type=int)
+    add("--compile-for", metavar="SLICE", help="such as v5e:4x4; trains nothing")
+    pod_devices.add_cluster_flags(parser)
 
     add = parser.add_argument_group("output").add_argument
     add("--workdir", default="results/pod_training", help="for checkpoints")
@@ -70,47 +74,22 @@ def parse_flags(argv=None):
     add("--audit", action="store_true", help="also log this host's ids and PCGrad key")
 
     flags = parser.parse_args(argv)
-    cluster = (flags.coordinator, flags.num_processes, flags.process_id)
-    if cluster.count(None) not in (0, len(cluster)):
-        parser.error("give all of --coordinator, --num-processes and --process-id")
+    if flags.sketch_size is not None:
+        if flags.sketch_size < 1:
+            parser.error(f"--sketch-size must be positive, got {flags.sketch_size}")
+        if flags.order == "reshuffle":
+            parser.error("--order reshuffle reads no gradients: drop --sketch-size")
     return flags
 
 
-def make_mesh(flags):
-    """Starts JAX's runtime, so it comes before any other use of JAX."""
-    jax.config.update("jax_num_cpu_devices", flags.cpu_devices)
-    if flags.coordinator:
-        # Under Cloud TPU or Slurm, `initialize()` can find all of this by itself.
-        jax.distributed.initialize(
-            coordinator_address=flags.coordinator,
-            coordinator_bind_address=flags.coordinator,
-            num_processes=flags.num_processes,
-            process_id=flags.process_id,
-            cluster_detection_method="deactivate",
-        )
-    count = jax.device_count()
-    if flags.batch_size % count:
+def make_mesh(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> Mesh:
+    if flags.batch_size % (count := len(devices)):
         raise SystemExit(f"--batch-size must be a multiple of the {count} devices.")
-    try:
-        devices = np.reshape(jax.devices(), flags.mesh)
-    except ValueError:
-        raise SystemExit(f"--mesh {flags.mesh} doesn't fit {count} devices.") from None
-    return jax.sharding.Mesh(devices, ("data", "fsdp"), (AxisType.Auto,) * 2)
+    return pod_devices.make_mesh(flags.mesh, devices)
 
 
-def fsdp_sharding(mesh, leaf):
-    """Goes by shape, so an optimizer's copy of a parameter is laid out as that is."""
-    spec = [None] * leaf.ndim
-    # Every host reads the order, so integers stay whole.
-    if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size >= MIN_SHARDED_SIZE:
-        axes = [i for i, n in enumerate(leaf.shape) if n % mesh.shape["fsdp"] == 0]
-        if axes:
-            spec[max(axes, key=lambda i: leaf.shape[i])] = "fsdp"
-    return NamedSharding(mesh, P(*spec))
-
-
-def make_optimizer(flags):
-    def trunk(params):
+def make_optimizer(flags: argparse.Namespace) -> optax.GradientTransformation:
+    def trunk(params: optax.Params) -> dict[str, bool]:
         return {name: name == "trunk" for name in params}
 
     return optax.chain(
@@ -120,21 +99,25 @@ def make_optimizer(flags):
             magnitude=optax.adam(1.0),
             direction=optax.sgd(1.0, momentum=0.9),
             learning_rate=optax.warmup_constant_schedule(0.0, flags.learning_rate, 10),
+            layer_axes=layer_axes,  # or all the layers would share one step size
         ),
     )
 
 
-def make_ordering(flags):
+def make_ordering(flags: argparse.Namespace) -> optax.GradientTransformationExtraArgs:
+    if flags.order == "reshuffle":
+        return surgery.reshuffle(flags.examples, key=flags.seed)
+    options = dict(key=flags.seed, sketch_size=flags.sketch_size)
     if flags.order == "cd_grab":
-        return surgery.cd_grab(flags.examples, flags.workers, key=flags.seed)
-    return getattr(surgery, flags.order)(flags.examples, key=flags.seed)
+        return surgery.cd_grab(flags.examples, flags.workers, **options)
+    return getattr(surgery, flags.order)(flags.examples, **options)
 
 
-def make_initializer(flags):
+def make_initializer(flags: argparse.Namespace) -> Callable[[], TrainState]:
     model = Transformer(flags.width, flags.depth, jnp.dtype(flags.dtype))
     tx, ordering = make_optimizer(flags), make_ordering(flags)
 
-    def initialize():
+    def initialize() -> TrainState:
         tokens = read_examples([0])["tokens"]
         params = model.init(jax.random.key(flags.seed), tokens)["params"]
         return TrainState.create(
@@ -148,56 +131,44 @@ def make_initializer(flags):
     return initialize
 
 
-def train_step(state, batch, row_mask):
+def train_step(
+    state: TrainState, batch: Arrays, row_mask: jax.Array
+) -> tuple[TrainState, Arrays]:
     losses_of = functools.partial(example_losses, state.apply_fn)
 
-    def task_losses(params):
+    def task_losses(params: optax.Params) -> Arrays:
         losses = losses_of(params, batch)
         return {task: loss.mean(where=row_mask) for task, loss in losses.items()}
 
-    def total_loss(params, example):
+    def total_loss(params: optax.Params, example: Arrays) -> jax.Array:
         return sum(losses_of(params, example).values())
 
-    losses, task_grads = surgery.value_and_task_grads(task_losses)(state.params)
-    _, example_grads = surgery.value_and_example_grads(total_loss)(state.params, batch)
+    by_task = surgery.value_and_task_grads(task_losses, lazy=True)
+    by_example = surgery.value_and_example_grads(total_loss, lazy=True)
+    losses, task_grads = by_task(state.params)
+    _, example_grads = by_example(state.params, batch)
     _, order_state = state.ordering.update(
         example_grads, state.order_state, state.params, row_mask=row_mask
     )
     return state.apply_gradients(grads=task_grads, order_state=order_state), losses
 
 
-def end_epoch(state):
+def jit_step(shardings: TrainState, mesh: Mesh) -> jax.stages.Wrapped:
+    whole = NamedSharding(mesh, P())
+    return jax.jit(train_step, out_shardings=(shardings, whole), donate_argnums=0)
+
+
+def end_epoch(state: TrainState) -> TrainState:
     return state.replace(order_state=surgery.next_epoch(state.order_state))
 
 
-def host_rows(sharding, batch_size):
-    """The rows of each batch that lie on this host's devices."""
-    parts = sharding.addressable_devices_indices_map((batch_size,)).values()
-    return np.unique([np.arange(batch_size)[part] for part in parts])
-
-
-def open_checkpoints(flags):
-    fixed = {name: getattr(flags, name) for name in FIXED_FLAGS}
-    manager = ocp.CheckpointManager(
-        flags.workdir if "://" in flags.workdir else os.path.abspath(flags.workdir),
-        options=ocp.CheckpointManagerOptions(
-            max_to_keep=2, cleanup_tmp_directories=True
-        ),
-        metadata=fixed,
-    )
-    if (saved := manager.metadata().custom_metadata) != fixed:
-        raise SystemExit(
-            f"{flags.workdir} holds a run with {saved}, not {fixed}. Resume with those "
-            "flags, or choose another --workdir."
-        )
-    return manager
-
-
-def log(**record):
+def log(**record: Any) -> None:
     print(json.dumps(record), flush=True)
 
 
-def log_step(step, losses, state, ids, audit):
+def log_step(
+    step: int, losses: Arrays, state: TrainState, ids: np.ndarray, audit: bool
+) -> None:
     record = {f"loss/{task}": float(loss) for task, loss in losses.items()}
     metrics = surgery.metrics(state.opt_state, task_names=losses)
     record |= {name: x for name, x in metrics.items() if "task_weights" in name}
@@ -208,33 +179,23 @@ def log_step(step, losses, state, ids, audit):
     log(step=step, **record)
 
 
-def train(flags, mesh, checkpoints):
+def train(
+    flags: argparse.Namespace, mesh: Mesh, checkpoints: ocp.CheckpointManager
+) -> None:
     initialize = make_initializer(flags)
     shapes = jax.eval_shape(initialize)
-    shardings = jax.tree.map(functools.partial(fsdp_sharding, mesh), shapes)
-    by_rows = NamedSharding(mesh, P(("data", "fsdp")))
-    replicated = NamedSharding(mesh, P())
+    shardings = pod_devices.shardings_of(pod_devices.lay_out(shapes, mesh))
 
-    step = checkpoints.latest_step() or 0
-    if step:
-        # Asking for this mesh's shardings is what lets the mesh change between runs.
-        target = jax.tree.map(
-            lambda x, sharding: jax.ShapeDtypeStruct(
-                x.shape, x.dtype, sharding=sharding
-            ),
-            shapes,
-            shardings,
-        )
-        state = checkpoints.restore(step, args=ocp.args.StandardRestore(target))
+    if step := checkpoints.latest_step() or 0:
+        state = restore(checkpoints, step, shapes, mesh)
     else:
         state = jax.jit(initialize, out_shardings=shardings)()
     log(start=step, mesh=dict(mesh.shape), process=jax.process_index())
 
-    run_step = jax.jit(
-        train_step, out_shardings=(shardings, replicated), donate_argnums=0
-    )
+    run_step = jit_step(shardings, mesh)
     run_end_epoch = jax.jit(end_epoch, out_shardings=shardings, donate_argnums=0)
-    rows = host_rows(by_rows, flags.batch_size)
+    by_rows = pod_devices.by_rows(mesh)
+    rows = pod_devices.host_rows(mesh, flags.batch_size)
     steps_per_epoch = math.ceil(flags.examples / flags.batch_size)
     last_step = flags.epochs * steps_per_epoch
 
@@ -257,9 +218,36 @@ def train(flags, mesh, checkpoints):
                 checkpoints.save(step, args=ocp.args.StandardSave(state))
 
 
-def main(argv=None):
+def compile_for_slice(flags: argparse.Namespace) -> None:
+    """Compiles the step from shapes alone, so the model needn't fit this machine."""
+    limit_gib = pod_tpu.chip_gib(flags.compile_for)
+    mesh = make_mesh(flags, pod_tpu.slice_devices(flags.compile_for))
+
+    def batch_of(x: np.ndarray) -> jax.ShapeDtypeStruct:
+        shape = (flags.batch_size, *x.shape[1:])
+        return jax.ShapeDtypeStruct(shape, x.dtype, sharding=pod_devices.by_rows(mesh))
+
+    state = pod_devices.lay_out(jax.eval_shape(make_initializer(flags)), mesh)
+    batch = jax.tree.map(batch_of, (read_examples([0]), np.ones(1, bool)))
+    step = jit_step(pod_devices.shardings_of(state), mesh).lower(state, *batch)
+    fits, evidence = pod_tpu.check_fit(step, limit_gib)
+    verdict = "fits" if fits else "doesn't fit"
+    print(f"The step {verdict} {flags.compile_for} as {dict(mesh.shape)}. {evidence}")
+    if not fits:
+        raise SystemExit(
+            "Try --sketch-size, a longer FSDP axis in --mesh, a smaller --batch-size "
+            "or a larger slice."
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     flags = parse_flags(argv)
-    mesh = make_mesh(flags)
+    if flags.compile_for is not None:
+        compile_for_slice(flags)
+        return
+    jax.config.update("jax_num_cpu_devices", flags.cpu_devices)
+    pod_devices.join_cluster(flags)
+    mesh = make_mesh(flags, jax.devices())
     with open_checkpoints(flags) as checkpoints:
         train(flags, mesh, checkpoints)
 

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
@@ -16,6 +17,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+
+from tests.helpers import DATA
 
 pytestmark = pytest.mark.long
 
@@ -26,17 +29,28 @@ FLAGS = (
     "--mesh 1 2 --cpu-devices 2 --save-every 1000 --log-every 1 --audit"
 )
 TIMEOUT = 900
+# The state, its layout and the log are the script's. Only the step is left out.
+WITH_16_TASKS = f"""
+import sys
+sys.path.insert(0, {str(SCRIPT.parent)!r})
+import pod_training
+
+tasks = pod_training.TASKS = tuple("abcdefghijklmnop")
+pod_training.train_step = lambda state, *_: (state, dict.fromkeys(tasks, 0.0))
+pod_training.main()
+"""
 
 
 class Run:
     """One process of the script. Its `flags` override `FLAGS`."""
 
-    def __init__(self, workdir, flags, *, name="host", quick_compile=True):
+    def __init__(self, workdir, flags, *, name="host", quick_compile=True, code=None):
         self.quick_compile = quick_compile
         self.workdir = workdir
         self.stdout = workdir.with_suffix(f".{name}.out")
         self.stderr = workdir.with_suffix(f".{name}.err")
-        self.command = [sys.executable, SCRIPT, "--workdir", workdir]
+        self.command = [sys.executable, *(["-c", code] if code else [SCRIPT])]
+        self.command += ["--workdir", workdir]
         self.command += f"{FLAGS} {flags}".split()
 
     @contextlib.contextmanager
@@ -183,18 +197,22 @@ def test_a_checkpoint_restores_onto_another_mesh(killed, unbroken, epochs):
     )  # bfloat16's epsilon
 
 
-def test_two_processes_train_to_the_one_process_result(root, unbroken, epochs):
+def on_two_hosts(workdir, flags, **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    flags = f"--epochs {epochs} --cpu-devices 1 --coordinator 127.0.0.1:{port}"
+    flags += f" --cpu-devices 1 --coordinator 127.0.0.1:{port} --num-processes 2"
     hosts = [
-        Run(root / "cluster", f"{flags} --num-processes 2 --process-id {i}", name=i)
-        for i in range(2)
+        Run(workdir, f"{flags} --process-id {i}", name=i, **options) for i in range(2)
     ]
     with hosts[0].running(), hosts[1].running():
         for host in hosts:
             host.wait()
+    return hosts
+
+
+def test_two_processes_train_to_the_one_process_result(root, unbroken, epochs):
+    hosts = on_two_hosts(root / "cluster", f"--epochs {epochs}")
 
     # A sum over two devices rounds in only one way, so nothing needs a tolerance.
     for first, second, whole in zip(
@@ -205,3 +223,31 @@ def test_two_processes_train_to_the_one_process_result(root, unbroken, epochs):
         assert second == whole | {"ids": whole["ids"][half:]}
         assert max(first["ids"]) < EXAMPLES // 2 <= min(second["ids"])
     chex.assert_trees_all_equal(hosts[0].state(), unbroken.state(), strict=True)
+
+
+def test_each_host_can_log_16_tasks(root):
+    """Their cosines are as many numbers as a parameter that FSDP would divide."""
+    flags = "--epochs 1 --examples 16 --order reshuffle"
+    for host in on_two_hosts(root / "many", flags, code=WITH_16_TASKS):
+        (step,) = host.steps
+        assert sum(name.startswith("task_weights/") for name in step) == 16
+
+
+def test_a_checkpoint_of_unrolled_layers_resumes_as_its_own_run_went_on(root):
+    """Commit 0fa5332 wrote the log and the checkpoint, given `FLAGS` and these flags.
+
+    Only Orbax's `commit_success.txt` files were emptied, since they hold a path.
+    """
+    flags = "--width 8 --depth 2 --dtype float32 --epochs 3 --save-every 8"
+    run, saved = Run(root / "unrolled", flags), DATA / "pod_unrolled"
+    with tarfile.open(saved / "workdir.tar.xz") as archive:
+        archive.extractall(run.workdir, filter="data")
+    header, *steps = map(json.loads, (saved / "log.jsonl").read_text().splitlines())
+
+    assert run.finish().header == header | {"start": 8}
+    assert run.last_saved == 15
+    # From step 11, the ids show that the ordering's sums came through too.
+    for step, expected in zip(run.steps, steps[8:], strict=True):
+        for name in ("ids", "key"):
+            assert step.pop(name) == expected.pop(name)
+        assert step == pytest.approx(expected, rel=1e-5)

@@ -147,8 +147,7 @@ def load_variables(source: str, model: GPT2, key: jax.Array) -> Variables:
         return saved[name].astype(np.float32)
 
     def load(path: tuple[Any, ...], like: jax.ShapeDtypeStruct) -> jax.Array:
-        *scanned, module, leaf = (x.key for x in path)
-        name = f"{module}.{'bias' if leaf == 'bias' else 'weight'}"
+        name, scanned = _published_name(path)
         if not scanned:
             return jnp.asarray(tensor(name, like.shape))
         layers = [tensor(f"h.{i}.{name}", like.shape[1:]) for i in range(len(like))]
@@ -160,6 +159,29 @@ def load_variables(source: str, model: GPT2, key: jax.Array) -> Variables:
     if model.lora_rank:  # under `jit`, the random weights that we discard aren't drawn
         variables["lora"] = jax.jit(lambda: model.init(key, tokens)["lora"])()
     return variables
+
+
+def save(variables: Variables, source: str, folder: Path) -> None:
+    """Writes a model's folder like that of `source`, with any adapters merged in."""
+    params = jax.tree.map(np.array, variables["params"])
+    for name, adapter in variables.get("lora", {}).get("layers", {}).items():
+        params["layers"][name]["kernel"] += np.matmul(adapter["down"], adapter["up"])
+    tensors = {}
+    for path, x in jax.tree.leaves_with_path(params):
+        name, scanned = _published_name(path)
+        if scanned:
+            tensors |= {f"h.{i}.{name}": layer for i, layer in enumerate(x)}
+        else:
+            tensors[name] = x
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    for name in ("config.json", "tokenizer.json"):
+        (folder / name).write_bytes(_read(source, name, Path.read_bytes))
+
+
+def _published_name(path: tuple[Any, ...]) -> tuple[str, bool]:
+    """A leaf's name in the checkpoint, and whether each layer has one."""
+    *scanned, module, leaf = (x.key for x in path)
+    return f"{module}.{'bias' if leaf == 'bias' else 'weight'}", bool(scanned)
 
 
 def _read(source: str, name: str, parse: Callable[[Path], Any]) -> Any:

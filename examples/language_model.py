@@ -220,6 +220,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     flag("--seed", 0, "for the order of the text, and the adapters")
     flag("--plot", "results/language_model.png", "where to draw", type=Path)
+    parser.add_argument("--save", type=Path, help="a new folder, for the tuned model")
     flags = parser.parse_args(argv)
     flags.domain = flags.domain or DEFAULT_DOMAINS
     check_flags(flags)
@@ -243,12 +244,18 @@ def check_flags(flags: argparse.Namespace) -> None:
         raise SystemExit(f"--seed must be from 0 to 2**32 - 1, not {flags.seed}.")
     if flags.plot.suffix not in (".png", ".pdf", ".svg"):
         raise SystemExit(f"--plot must end in .png, .pdf or .svg, unlike {flags.plot}.")
+    make_folder("--plot", flags.plot.parent)
+    if flags.save:
+        make_folder("--save", flags.save)
+        if any(flags.save.iterdir()):
+            raise SystemExit(f"--save {flags.save} isn't empty. Give a new folder.")
+
+
+def make_folder(flag: str, folder: Path) -> None:
     try:
-        flags.plot.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise SystemExit(
-            f"--plot has no folder: {error}. Give another path."
-        ) from error
+        raise SystemExit(f"{flag} has no folder: {error}. Give another path.") from None
 
 
 def main(argv: Sequence[str] | None = None) -> tuple[Evaluation, Evaluation]:
@@ -269,6 +276,9 @@ def main(argv: Sequence[str] | None = None) -> tuple[Evaluation, Evaluation]:
 
     report(before, after)
     draw(before, after, sampler, flags)
+    if flags.save:
+        gpt2.save(frozen | state.params, flags.model, flags.save)
+        print(f"Saved the model in {flags.save}, which --model can load")
     return before, after
 
 

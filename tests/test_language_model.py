@@ -85,8 +85,8 @@ def numpy_logits(tokens, weights=WEIGHTS):
     return norm(x, "ln_f") @ w["wte.weight"].T
 
 
-def numpy_loss(tokens):
-    logits = numpy_logits(tokens[:-1])
+def numpy_loss(tokens, weights=WEIGHTS):
+    logits = numpy_logits(tokens[:-1], weights)
     right = logits[np.arange(len(logits)), tokens[1:]]
     return np.mean(np.log(np.exp(logits).sum(1)) - right)
 
@@ -171,6 +171,21 @@ def test_a_run_learns_every_domain_and_reports_it(method, capsys):
         assert [name, f"{first:.3f}", f"{last:.3f}"] in rows
     assert "60/60" in printed.err
     assert imread("results/language_model.png").std() > 0
+
+
+@pytest.mark.long
+def test_the_saved_model_is_the_tuned_one_with_its_adapters_merged():
+    flags = arguments(f"{TWO} --lora-rank 2 --steps 4 --save tuned")
+    before, after = script.main(flags)
+    domains = prepare(f"{TWO} --model tuned")[2]
+    weights = safetensors.numpy.load_file("tuned/model.safetensors")
+    assert weights.keys() == WEIGHTS.keys()
+    for name, split in domains.items():
+        loss = np.mean([numpy_loss(tokens, weights) for tokens in split.held_out])
+        assert loss == pytest.approx(after.losses[name], rel=1e-5)
+        assert loss != pytest.approx(before.losses[name], rel=1e-3)
+    with pytest.raises(SystemExit, match="--save tuned isn't empty"):
+        script.main(flags)
 
 
 @pytest.mark.long

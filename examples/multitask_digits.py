@@ -198,17 +198,19 @@ def describe_tasks(params, data):
 
 
 def plot(runs, held_out, path):
-    figure = Figure(figsize=(9, 5.2), layout="constrained")
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
     tasks = ["left", "right", "image"]
-    panels = figure.subplot_mosaic([tasks, ["samples"] * 3], height_ratios=[1, 1])
+    panels = figure.subplot_mosaic([tasks, ["samples"] * 3], height_ratios=[3, 2])
     for task in tasks:
         for method, seeds in runs.items():
             curves = np.array([run.curves[task] for run in seeds])
             steps = ROUND * np.arange(1, curves.shape[1] + 1)
             panels[task].plot(steps, curves.mean(0), label=method)
             panels[task].fill_between(steps, curves.min(0), curves.max(0), alpha=0.2)
-        panels[task].set(title=f"Held-out {ERRORS[task]}", xlabel="step", ylim=0)
+        panels[task].set(title=f"Held-out {ERRORS[task]}", xlabel="step")
     panels["left"].legend(title="mean and range of seeds", frameon=False)
+    panels["image"].set_yscale("log")
+    panels["image"].set_yticks([1, 2, 4, 8], [1, 2, 4, 8])
 
     images = held_out["image"][:16]
     rows = {"input": images} | {

@@ -55,6 +55,16 @@ def test_amortized_solves_from_the_masked_average(masks, decay, scale):
         assert_close(update, weights @ rows)
 
 
+@pytest.mark.parametrize("zero_at", [(0,), (0, 1), range(2, 21)], ids=str)
+def test_a_task_whose_row_was_zero_when_measured_keeps_its_weight(zero_at):
+    tx = surgery.amortized(surgery.equal_norms(2), every_k=2)
+    step, state = jax.jit(tx.update), tx.init(jnp.zeros(2))
+    for call in range(max(zero_at) + 2):
+        grads = np.diag([4, 0 if call in zero_at else 1]).astype(np.float32)
+        update, state = step(grads, state)
+    assert_close(update, [2.5, 2.5])
+
+
 @pytest.mark.parametrize("row", METHODS, ids=str)
 def test_measuring_everything_at_every_call_is_the_aggregator(row):
     if row.name in NEED_THE_ROWS.split():

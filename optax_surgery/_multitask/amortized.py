@@ -42,8 +42,8 @@ def amortized(
     At every call, `aggregator` solves from that average, under the call's own mask and
     losses, and the call's own rows are combined. So between measurements, lazy rows
     take one plain backward pass. A call also measures if it has a live task that the
-    average lacks. The method's guarantee, and any limit on the update's length, hold
-    for the average and not for each batch.
+    average lacks; a zero row doesn't enter the average. The method's guarantee, and any
+    limit on the update's length, hold for the average and not for each batch.
 
     Args:
       aggregator: One that gets its weights from the Gram matrix, or `measure_on` of
@@ -117,7 +117,10 @@ def _update(
     average: AverageGram, measured: Rescued, live: jax.Array, decay: jax.Array
 ) -> tuple[AverageGram, jax.Array]:
     """Also returns the live rows that aren't finite, which count as absent."""
-    present = live & jnp.isfinite(jnp.diag(measured.products))
+    squares = jnp.diag(measured.products)
+    broken = live & ~jnp.isfinite(squares)
+    # A zero row says nothing of the task's next ones, which it would leave unweighted.
+    present = live & ~broken & (squares != 0)
     decay = jnp.where(average.presence.any(), decay, 0).astype(average.gram.dtype)
     parts = jnp.stack([decay * average.presence, jnp.where(present, 1 - decay, 0)])
     presence = parts.sum(axis=0)
@@ -127,4 +130,4 @@ def _update(
     grams = jnp.stack([average.gram, measured.products])
     factors = jnp.stack([average.factors, measured.factors])
     total = sum_grams(Rescued(jnp.where(shares > 0, shares * grams, 0), factors))
-    return AverageGram(total.products, total.factors, presence), live & ~present
+    return AverageGram(total.products, total.factors, presence), broken

@@ -319,6 +319,13 @@ def test_misuse_names_the_remedy(misuse):
         jax.eval_shape(lambda: misuse(f(PARAMS, DATA)[1]))
 
 
+def test_optax_multi_steps_names_ours():
+    f = surgery.value_and_example_grads(lambda p, x: x[0] @ p["head"], lazy=True)
+    step = with_no_aggregator(optax.MultiSteps(surgery.pcgrad(ROWS), 2))
+    with pytest.raises(TypeError, match=r"surgery\.multi_steps"):
+        jax.eval_shape(lambda: step(f(PARAMS, DATA)[1]))
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="choose one"):
         surgery.value_and_example_grads(loss, lazy=True, factored=True)

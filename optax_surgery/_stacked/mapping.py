@@ -70,7 +70,8 @@ def split_arguments(
         raise ValueError(
             "The mapped arguments must have one number of rows, but their shapes are "
             f"{shapes} with in_axes={in_axes!r}. Map at least one argument, and give "
-            "None in in_axes for each that all rows share."
+            "None in in_axes for each that all rows share. For dropout, pass a key for "
+            "each row, from jax.random.split."
         )
 
     def with_row(row: list[jax.Array]) -> tuple[Any, ...]:

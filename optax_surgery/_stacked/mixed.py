@@ -40,9 +40,9 @@ def value_and_mixed_grads(
     """Makes `f(params, task_ids, *args, counts=None) -> (losses, grads, row_counts)`.
 
     Task t's loss is the mean over the examples whose id is t, weighted by `counts`:
-    each example's number of labels or tokens, by default 1. `row_counts[t]` is their
-    total. Pass it to the optimizer as `row_counts=`, so that an absent task, whose loss
-    and row are 0, is left out.
+    each example's number of labels or tokens, an integer, by default 1. `row_counts[t]`
+    is their total. Pass it to the optimizer as `row_counts=`, so that an absent task,
+    whose loss and row are 0, is left out.
 
     An id of -1 or a count of 0 marks padding, which has no effect even if it holds NaN.
     Any other id out of range, or a negative count, is an error, or under `jit` makes

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from optax_surgery._paths import PyTree, refill
 from optax_surgery._stacked.rows import Vector
 
+_NO_NUMBERS = "Lazy stacked gradients hold no numbers yet"
 REMEDY = (
     "Only an aggregator, first in the chain, or one of this library's products can "
-    "read them, in the function that made them. For any other use, make arrays with "
+    "read them, in the function that made them. Clip after the aggregator, and "
+    "accumulate with surgery.multi_steps. For any other use, make arrays with "
     "surgery.to_dense(grads)"
 )
 
@@ -51,7 +53,7 @@ class _NamesTheRemedy(type):
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise TypeError(f"Lazy stacked gradients hold no numbers yet. {REMEDY}.")
+    raise TypeError(f"{_NO_NUMBERS}. {REMEDY}.")
 
 
 class Lazy(metaclass=_NamesTheRemedy):
@@ -80,8 +82,9 @@ class Lazy(metaclass=_NamesTheRemedy):
         return f"Lazy({self.dtype}{list(self.shape)}: see surgery.to_dense)"
 
     def __getattr__(self, name: str) -> NoReturn:
-        remedy = f" {REMEDY}." if hasattr(jax.Array, name) else ""
-        raise AttributeError(f"Lazy stacked gradients have no {name!r}.{remedy}")
+        if hasattr(jax.Array, name):
+            raise AttributeError(f"{_NO_NUMBERS}, so no {name!r}. {REMEDY}.")
+        raise AttributeError(f"Lazy stacked gradients have no {name!r}.")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
     __truediv__ = __rtruediv__ = __pow__ = __matmul__ = __rmatmul__ = _refuse

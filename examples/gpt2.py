@@ -173,7 +173,9 @@ def save(variables: Variables, source: str, folder: Path) -> None:
             tensors |= {f"h.{i}.{name}": layer for i, layer in enumerate(x)}
         else:
             tensors[name] = x
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    # `save_file` would let only its owner read the file.
+    content = safetensors.numpy.save(tensors, {"format": "pt"})
+    (folder / "model.safetensors").write_bytes(content)
     for name in ("config.json", "tokenizer.json"):
         (folder / name).write_bytes(_read(source, name, Path.read_bytes))
 

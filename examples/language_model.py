@@ -106,7 +106,9 @@ def create_state(
             surgery.measure_on(method, in_layers), every_k=flags.measure_every
         )
     rate = flags.learning_rate or (1e-3 if flags.lora_rank else 1e-4)
-    schedule = optax.cosine_decay_schedule(rate, flags.steps)
+    schedule = optax.warmup_cosine_decay_schedule(
+        0, rate, warmup_steps=flags.steps // 10, decay_steps=flags.steps
+    )
     tx = optax.chain(aggregator, optax.adam(schedule))
     return TrainState.create(apply_fn=model.apply, params=params, tx=tx), frozen
 
@@ -216,7 +218,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     flag("--batch-size", 8, "sequences in a step")
     flag("--length", 64, "tokens in a sequence")
     parser.add_argument(
-        "--learning-rate", type=float, help="Adam's, at first (1e-4; with LoRA, 1e-3)"
+        "--learning-rate", type=float, help="Adam's peak (1e-4; with LoRA, 1e-3)"
     )
     flag("--seed", 0, "for the order of the text, and the adapters")
     flag("--plot", "results/language_model.png", "where to draw", type=Path)

@@ -33,7 +33,7 @@ def read_domains(folders: dict[str, Path]) -> dict[str, list[str]]:
                 f"Domain {name}: the files in {folder} are in domain {other} too. "
                 "Give folders that don't overlap."
             )
-    seen: set[str] = set()
+    seen: dict[str, Path] = {}
     return {name: _read_folder(name, folder, seen) for name, folder in folders.items()}
 
 
@@ -55,20 +55,21 @@ def split(name: str, tokens: np.ndarray, length: int) -> Split:
     return Split(np.delete(sequences, held_out, axis=0), sequences[held_out])
 
 
-def _read_folder(name: str, folder: Path, seen: set[str]) -> list[str]:
+def _read_folder(name: str, folder: Path, seen: dict[str, Path]) -> list[str]:
     texts, skipped = [], collections.defaultdict(list)
     for path, text, fault in _walk(folder):
-        if not fault and text in seen:  # or it might be both trained on and held out
-            fault = "a copy of another file"
+        label = repr(str(path.relative_to(folder)))
         if fault:
-            skipped[fault].append(str(path.relative_to(folder)))
+            skipped[fault].append(label)
+        elif text in seen:  # or it might be both trained on and held out
+            skipped["a copy of another file"].append(f"{label} (of {seen[text]})")
         else:
             texts.append(text)
-            seen.add(text)
+            seen[text] = path
     print(f"{name}: read {len(texts):,} of the files in {folder}")
     for fault, paths in skipped.items():
         more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
-        print(f"  skipped as {fault}: {', '.join(map(repr, paths[:5]))}{more}")
+        print(f"  skipped as {fault}: {', '.join(paths[:5])}{more}")
     if not texts:
         raise SystemExit(
             f"Domain {name}: {folder} has no text to read. Put UTF-8 text files in it."

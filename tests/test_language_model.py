@@ -294,7 +294,7 @@ def test_an_untidy_folder_is_read_and_what_is_skipped_is_named(capsys):
         "  skipped as hidden or a cache: '.git', 'b/__pycache__'",
         "  skipped as a link to a folder, or not a file: 'b/loop', 'broken'",
         "  skipped as empty: 'blank'",
-        "  skipped as a copy of another file: 'copy'",
+        "  skipped as a copy of another file: 'copy' (of mine/a.txt)",
         "  skipped as not UTF-8 text: 'image.png', 'latin', 'wide'",
     }
 

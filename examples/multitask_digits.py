@@ -1,4 +1,4 @@
-"""Three tasks on one trunk: the mean loss, PCGrad, and Nash-MTL measured now and then.
+"""Three tasks on one trunk: the mean loss, PCGrad, and amortized norm balancing.
 
 Each image is two handwritten digits, overlaid. The model names the top-left one, names
 the bottom-right one, and redraws the image. Each method tries the same learning rates,
@@ -26,7 +26,7 @@ import optax_surgery as surgery
 SHIFT = 2
 SIDE = 8 + SHIFT
 BATCH_SIZE = 128
-ROUND = 50  # steps between evaluations, and between Nash-MTL's measurements
+ROUND = 50  # steps between evaluations, and between amortized measurements
 RATES = (0.004, 0.008, 0.016, 0.032)
 ERRORS = {
     "left": "left digit, % wrong",
@@ -66,13 +66,13 @@ def on_trunk(aggregator):
 
 
 # All that differs: how to differentiate, and what comes before Adam in the chain.
-BASELINE, AMORTIZED = "mean loss", "amortized(nash_mtl)"
+BASELINE, AMORTIZED = "mean loss", "amortized(equal_norms)"
 METHODS = {
     BASELINE: (jax.value_and_grad(mean_loss), optax.identity()),
     "pcgrad": (surgery.value_and_task_grads(task_losses), on_trunk(surgery.pcgrad(3))),
     AMORTIZED: (
         surgery.value_and_task_grads(task_losses, lazy=True),
-        on_trunk(surgery.amortized(surgery.nash_mtl(3), every_k=ROUND)),
+        on_trunk(surgery.amortized(surgery.equal_norms(3), every_k=ROUND)),
     ),
 }
 
@@ -167,12 +167,12 @@ def print_table(runs):
     # The median leaves out the round that compiles.
     seconds = {k: np.median([x.round_seconds for x in runs[k]]) for k in runs}
     titles = (f"{title:>21}" for title in ERRORS.values())
-    print(f"{'':<19}", *titles, f"{'rate':>6}", f"{'step cost':>10}")
+    print(f"{'':<22}", *titles, f"{'rate':>6}", f"{'step cost':>10}")
     for method, seeds in runs.items():
         finals = ([run.curves[name][-1] for run in seeds] for name in ERRORS)
         cells = (f"{np.mean(x):.2f} ± {np.std(x):.2f}".rjust(21) for x in finals)
         cost = seconds[method] / seconds[BASELINE]
-        print(f"{method:<19}", *cells, f"{seeds[0].rate:>6}", f"{cost:>9.2f}x")
+        print(f"{method:<22}", *cells, f"{seeds[0].rate:>6}", f"{cost:>9.2f}x")
 
 
 @jax.jit
@@ -193,7 +193,7 @@ def describe_tasks(params, data):
         f"{norms.max() / norms.min():.0f} times shorter than the "
         f"{names[norms.argmax()]} task's,\nand the tasks' cosines lie between "
         f"{pairs.min():.2f} and {pairs.max():.2f}. "
-        "PCGrad acts on negative cosines, and Nash-MTL on lengths too."
+        "PCGrad acts on negative cosines, and equal_norms on lengths."
     )
 
 
@@ -208,7 +208,7 @@ def plot(runs, held_out, path):
             panels[task].plot(steps, curves.mean(0), label=method)
             panels[task].fill_between(steps, curves.min(0), curves.max(0), alpha=0.2)
         panels[task].set(title=f"Held-out {ERRORS[task]}", xlabel="step")
-    panels["left"].legend(title="mean and range of seeds", frameon=False)
+    panels["left"].legend(title="mean and range of seeds", fontsize=8, frameon=False)
     panels["image"].set_yscale("log")
     panels["image"].set_yticks([1, 2, 4, 8], [1, 2, 4, 8])
 

@@ -34,7 +34,7 @@ def test_the_demo_tunes_each_method_and_reports_the_gain(tmp_path, capsys):
             assert run.curves[task][-1] < 25  # chance is 90
             assert f"{run.curves[task][-1]:.2f}" in row
     image = {method: run.curves["image"][-1] for method, (run,) in runs.items()}
-    assert image["amortized(nash_mtl)"] < 0.8 * image["mean loss"]
+    assert image["amortized(equal_norms)"] < 0.8 * image["mean loss"]
     assert "the image task's gradient ends up" in printed
     assert imread(path).std() > 0
 

@@ -31,6 +31,7 @@ def test_the_count_sees_a_compilation():
     assert later_compilations(lambda _: jax.jit(lambda x: x + 1)(1.0)) == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("row", TRANSFORMS, ids=str)
 def test_under_inject_hyperparams(row):
     static = [k for k, v in row.arguments.items() if type(v) is int or callable(v)]

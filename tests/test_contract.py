@@ -46,6 +46,7 @@ def eager(row):
         return run(row, row.tx.update, start(row.tx), range(4))
 
 
+@pytest.mark.long
 def test_jit_with_donation_equals_eager_and_traces_once(row):
     traces = []
 

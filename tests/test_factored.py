@@ -91,6 +91,7 @@ def test_every_aggregator_takes_factors(row):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["pcgrad", "grab", "pair_grab"])
 def test_factors_at_extreme_scales_and_with_nan(name):
     (tx,) = (row.tx for row in TRANSFORMS if row.name == name)

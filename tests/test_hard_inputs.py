@@ -100,10 +100,10 @@ def settings():
     shapes = [(count, "float32") for count in SIZES] + [(5, "bfloat16"), (5, "float16")]
     for method, shape in itertools.product(METHODS, shapes):
         if shape[0] >= 3 or method.name not in ("krum", "trimmed_mean"):
-            marks = () if shape == (5, "float32") else pytest.mark.long
-            yield pytest.param(method, *shape, marks=marks)
+            yield method, *shape
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("method", "count", "dtype"), list(settings()), ids=str)
 def test_results_are_close_to_float64(method, count, dtype):
     missed = set(misses(method, count, dtype))

@@ -64,8 +64,14 @@ def test_task_stats(kind, dtype):
     assert share(jax.jit(surgery.task_stats).lower(grads), params) <= 0.25
 
 
+each_input = pytest.mark.parametrize(
+    ("dtype", "masked"),
+    [("float32", False), pytest.param("bfloat16", True, marks=pytest.mark.long)],
+)
+
+
 @each_place
-@pytest.mark.parametrize(("dtype", "masked"), [("float32", False), ("bfloat16", True)])
+@each_input
 def test_pcgrad(kind, dtype, masked):
     assert share_of_update(surgery.pcgrad(ROWS), kind, dtype, masked) <= 0.25
 
@@ -78,10 +84,7 @@ def test_every_gram_based_method(row, kind):
 
 
 @each_place
-@pytest.mark.parametrize(
-    ("dtype", "masked"),
-    [("float32", False), pytest.param("bfloat16", True, marks=pytest.mark.long)],
-)
+@each_input
 @pytest.mark.parametrize(
     "row",
     [

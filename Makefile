@@ -8,7 +8,7 @@ TRAINERS ?= maxtext tunix keras
 TRAINERS_PYTHON ?= python3.12
 OFFLINE ?= unshare --map-root-user --net
 
-.PHONY: demo test test-long test-newest-jax lint bench bench-peers papers comparisons
+.PHONY: demo test test-long test-newest-jax lint docs bench bench-peers papers comparisons
 .PHONY: accelerators compile-for-h100 compile-for-tpu integrations check-device
 
 demo: $(VENV)/.examples
@@ -24,7 +24,7 @@ test-long: $(VENV)/.test
 test-newest-jax: $(VENV)/.test
 	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts jax
 	rm $(VENV)/.test
-	$(call pytest,not long,--ignore tests/test_nnx.py $(ARGS))
+	$(call pytest,not long,--ignore-glob '*nnx*' $(ARGS))
 
 # XLA's flags and the number of devices are fixed when JAX starts, hence three runs.
 # A worker takes whole files, whose tests share compiled programs, and has one core.
@@ -40,6 +40,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.examples
 	$(BIN)/python -m benchmarks $(ARGS)

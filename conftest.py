@@ -48,8 +48,8 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_modifyitems(items):
     """Starts the longest files first, so that the workers finish together."""
-    longest = {"test_contract", "test_hard_inputs", "test_pod_training", "test_scratch"}
-    items.sort(key=lambda item: item.path.stem not in longest)
+    longest = {"contract", "hard_jacobians", "pod_training", "scratch"}
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import os
 import re
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -15,11 +14,12 @@ from jax.experimental import mesh_utils, topologies
 from jax.sharding import PartitionSpec as P
 
 import optax_surgery as surgery
+from tests.helpers import ROOT
 
 
 @pytest.fixture
 def pod(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.syspath_prepend(ROOT / "examples")
     return importlib.import_module("pod_training")
 
 

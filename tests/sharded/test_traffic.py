@@ -1,7 +1,6 @@
 """What compiled updates hold and exchange, against the formulas of docs/scaling.md."""
 
 import functools
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ import optax_surgery as surgery
 from benchmarks import scaling
 from benchmarks.compiled import bytes_moved, largest_array, largest_exchange
 from tests import test_docs
+from tests.helpers import ROOT
 from tests.sharded.meshes import each_kind, make_mesh, place
 
 pytestmark = [pytest.mark.default_flags, pytest.mark.long]
@@ -32,7 +32,7 @@ BUILT = {
     "graft": surgery.graft(optax.sign_sgd(0.1), optax.sgd(1.0)),
 }
 ONE_LEAF = ROWS * SHAPE[0] * SHAPE[1]
-PAGE = Path(__file__).parents[2] / "docs" / "scaling.md"
+PAGE = ROOT / "docs" / "scaling.md"
 each_family = pytest.mark.parametrize("name", scaling.FAMILIES)
 
 

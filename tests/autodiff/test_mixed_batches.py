@@ -12,7 +12,13 @@ import optax_surgery as surgery
 from tests import deep_zoo
 from tests.catalog import TRANSFORMS, extra_args
 from tests.helpers import aggregate, assert_close, assert_equal, random_tree
-from tests.test_lazy import PARAMS, assert_products, dense_rows, explain, loss
+from tests.rows.lazy.test_lazy_rows import (
+    PARAMS,
+    assert_products,
+    dense_rows,
+    explain,
+    loss,
+)
 
 TASKS, BATCH = 3, 20
 W, X = random_tree(0, (4,)), random_tree(1, (4,), (BATCH,))

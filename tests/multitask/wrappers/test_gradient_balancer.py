@@ -12,7 +12,11 @@ from optax_surgery import plots
 from tests import oracles
 from tests.catalog import METHODS, ROWS, extra_args
 from tests.helpers import as_matrix, assert_close, assert_equal, random_tree, types_of
-from tests.test_measuring import NEED_THE_ROWS, PARAMS, rows_at
+from tests.multitask.wrappers.test_amortized_and_measure_on import (
+    NEED_THE_ROWS,
+    PARAMS,
+    rows_at,
+)
 
 EVEN = surgery.gradient_balancer(surgery.equal_norms(3))
 measure = jax.jit(EVEN.measure)

@@ -6,14 +6,15 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.helpers import ROOT
+
 pytestmark = pytest.mark.long
 
-SCRIPT = Path(__file__).parents[1] / "examples" / "mixture_training.py"
+SCRIPT = ROOT / "examples" / "mixture_training.py"
 
 
 def run(workdir, steps, hosts):

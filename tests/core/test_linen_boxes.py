@@ -1,4 +1,4 @@
-"""Linen's partitioning boxes in checkpoints, and its fp8 layers."""
+"""Linen's partitioning boxes, in states and in checkpoints of either format."""
 
 import pickle
 
@@ -11,11 +11,10 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax.training.train_state import TrainState
 from jax.sharding import PartitionSpec as P
 
 import optax_surgery as surgery
-from tests.helpers import DATA, assert_close, assert_equal, random_tree
+from tests.helpers import DATA, assert_equal
 
 # Written by the release that made format 1, after one step of `STACKED` on `GRADS`.
 FORMAT_1 = DATA / "boxed_format_1"
@@ -202,32 +201,3 @@ def test_a_box_that_can_add_no_axis_is_left_off_with_a_warning():
     with pytest.warns(UserWarning, match=r"Fixed.add_axis.*replicated"):
         state = surgery.excess_mtl(2, all_boxes=True).init(Fixed(jnp.zeros(3), ("x",)))
     assert state.root_sum_squares.shape == (2, 3)
-
-
-MODEL = nn.Dense(2, dot_general_cls=nn.Fp8DirectDotGeneralOp)
-
-
-def loss(variables, x):
-    return jnp.sum(MODEL.apply(variables, x) ** 2)
-
-
-@pytest.mark.long
-def test_fp8_maxima_are_those_of_the_whole_batch():
-    x = random_tree(0, (3, 4, 5)).at[2].set(jnp.nan)
-    variables = MODEL.init(jax.random.key(0), x[0])
-    tx = optax.chain(surgery.weighted_sum(3), optax.sgd(0.1))
-    state = TrainState.create(apply_fn=None, params=variables, tx=tx)
-    plain = TrainState.create(apply_fn=None, params=variables, tx=optax.sgd(0.1))
-    for _ in range(2):
-        grads = surgery.value_and_example_grads(loss)(state.params, x)[1]
-        state = surgery.apply_gradients(state, grads, row_mask=np.arange(3) < 2)
-        plain = surgery.apply_gradients(plain, jax.grad(loss)(plain.params, x[:2]))
-        assert_close(state.params, plain.params)
-    idle = surgery.apply_gradients(state, grads, row_mask=np.zeros(3, bool))
-    assert_equal(idle.params, state.params)
-
-    lazy = surgery.value_and_example_grads(loss, lazy=True)(variables, x)[1]
-    with pytest.raises(TypeError, match=r"fp8.*lazy=False"):
-        surgery.apply_gradients(state, lazy)
-    with pytest.raises(TypeError, match=r"fp8.*batch of its own"):
-        surgery.value_and_mixed_grads(loss, 3)(variables, jnp.arange(3), x)

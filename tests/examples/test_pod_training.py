@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tarfile
 import time
-from pathlib import Path
 
 import chex
 import jax
@@ -18,11 +17,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from tests.helpers import DATA
+from tests.helpers import DATA, ROOT
 
 pytestmark = pytest.mark.long
 
-SCRIPT = Path(__file__).parents[1] / "examples" / "pod_training.py"
+SCRIPT = ROOT / "examples" / "pod_training.py"
 EXAMPLES, STEPS_PER_EPOCH = 72, 5  # in batches of 16, so the last one is padded
 FLAGS = (
     f"--examples {EXAMPLES} --batch-size 16 --workers 2 --width 16 --depth 1 "

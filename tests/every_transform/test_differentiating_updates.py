@@ -2,7 +2,6 @@
 
 import functools
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,11 @@ import pytest
 
 import optax_surgery as surgery
 from tests.catalog import METHODS, ROWS, Row, extra_args, named
-from tests.helpers import aggregate, assert_close, is_finite, random_tree
+from tests.helpers import ROOT, aggregate, assert_close, is_finite, random_tree
 
 pytestmark = pytest.mark.long
 
-PAGE = (Path(__file__).parents[1] / "docs" / "sharp_edges.md").read_text()
+PAGE = (ROOT / "docs" / "sharp_edges.md").read_text()
 (SENTENCE,) = re.findall(
     r"`jax.grad` goes through every method but (.*?)\. ", PAGE, re.S
 )

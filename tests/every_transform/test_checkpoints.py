@@ -1,7 +1,8 @@
 """Saved states must open, whole, and go on as the run that saved them did.
 
 A failure here means that users' checkpoints would break: keep the layout, or ship a
-migration. `python -m tests.test_checkpoints` saves the states of new transforms only.
+migration. `python -m tests.every_transform.test_checkpoints` saves the states of new
+transforms only.
 """
 
 import functools

@@ -9,6 +9,8 @@ import jax
 import orbax.checkpoint as ocp
 import pytest
 
+from tests.helpers import ROOT
+
 BY_HAND = "--num-processes 4 --process-id 1 --coordinator"
 
 
@@ -23,7 +25,7 @@ def initialize(monkeypatch):
 @pytest.fixture(params=["pod_training", "mixture_training"])
 def start(request, monkeypatch, tmp_path):
     """Runs a script up to its training."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.syspath_prepend(ROOT / "examples")
     script = importlib.import_module(request.param)
     monkeypatch.setattr(script, "train", mock.Mock())
     monkeypatch.setattr(jax.config, "update", mock.Mock())  # too late to add devices
@@ -106,7 +108,7 @@ class OpenedError(Exception):
 @pytest.fixture(params=["pod_training", "mixture_training"])
 def open_workdir(request, monkeypatch, tmp_path):
     """Runs a script until it gives Orbax, which is a stand-in, a directory."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.syspath_prepend(ROOT / "examples")
     script = importlib.import_module(request.param)
     manager = mock.Mock(side_effect=OpenedError)
     monkeypatch.setattr(ocp, "CheckpointManager", manager)

@@ -1,5 +1,14 @@
 """Gradient surgery, task sampling, example ordering and grafting for Optax."""
 
+from optax_surgery import _moved  # noqa: F401
+from optax_surgery._autodiff.differentiation import (
+    value_and_example_grads,
+    value_and_task_grads,
+)
+from optax_surgery._autodiff.features import FeatureSurgery, feature_surgery
+from optax_surgery._autodiff.mixed import value_and_mixed_grads
+from optax_surgery._autodiff.shared_mask import shared_mask
+from optax_surgery._autodiff.task_losses import example_weights, task_means
 from optax_surgery._balancing.balancer import BalancerState, LossBalancer
 from optax_surgery._balancing.cosmos import cosmos
 from optax_surgery._balancing.doremi import doremi
@@ -13,45 +22,59 @@ from optax_surgery._balancing.scalarizations import (
     random_loss_weights,
     smooth_tchebycheff,
 )
-from optax_surgery._checkpoints import restore_format_1
+from optax_surgery._diagnostics.metrics import metrics
+from optax_surgery._diagnostics.survey import survey
 from optax_surgery._grafting import graft
-from optax_surgery._metrics import metrics
-from optax_surgery._multitask.aligned_mtl import aligned_mtl
-from optax_surgery._multitask.amortized import amortized
-from optax_surgery._multitask.cagrad import cagrad
-from optax_surgery._multitask.conflict_free import conflict_free
-from optax_surgery._multitask.crmogm import crmogm
-from optax_surgery._multitask.doge import doge
-from optax_surgery._multitask.dual_cone import dualproj, upgrad
-from optax_surgery._multitask.equal_norms import equal_norms
-from optax_surgery._multitask.excess_mtl import excess_mtl
-from optax_surgery._multitask.fairgrad import fairgrad, nash_mtl
-from optax_surgery._multitask.features import FeatureSurgery, feature_surgery
-from optax_surgery._multitask.graddrop import graddrop
-from optax_surgery._multitask.gradient_balancer import gradient_balancer
-from optax_surgery._multitask.gradnorm import gradnorm
-from optax_surgery._multitask.gradvac import gradvac
-from optax_surgery._multitask.imtl_g import imtl_g
-from optax_surgery._multitask.krum import krum
 from optax_surgery._multitask.lift import Aggregator
-from optax_surgery._multitask.linear import average, random_weights, weighted_sum
-from optax_surgery._multitask.measure_on import measure_on
-from optax_surgery._multitask.mgda import mgda
-from optax_surgery._multitask.modo import modo
-from optax_surgery._multitask.multi_steps import multi_steps
-from optax_surgery._multitask.pcd import pcd
-from optax_surgery._multitask.pcgrad import pcgrad, ppcgrad
-from optax_surgery._multitask.per_leaf import per_leaf
-from optax_surgery._multitask.sdmgrad import sdmgrad
-from optax_surgery._multitask.shared import shared_only
-from optax_surgery._multitask.shared_mask import shared_mask
-from optax_surgery._multitask.trimmed_mean import trimmed_mean
-from optax_surgery._multitask.weight_by_gram import weight_by_gram
+from optax_surgery._multitask.methods.aligned_mtl import aligned_mtl
+from optax_surgery._multitask.methods.cagrad import cagrad
+from optax_surgery._multitask.methods.conflict_free import conflict_free
+from optax_surgery._multitask.methods.doge import doge
+from optax_surgery._multitask.methods.dual_cone import dualproj, upgrad
+from optax_surgery._multitask.methods.equal_norms import equal_norms
+from optax_surgery._multitask.methods.excess_mtl import excess_mtl
+from optax_surgery._multitask.methods.fairgrad import fairgrad, nash_mtl
+from optax_surgery._multitask.methods.graddrop import graddrop
+from optax_surgery._multitask.methods.gradnorm import gradnorm
+from optax_surgery._multitask.methods.gradvac import gradvac
+from optax_surgery._multitask.methods.imtl_g import imtl_g
+from optax_surgery._multitask.methods.krum import krum
+from optax_surgery._multitask.methods.linear import (
+    average,
+    random_weights,
+    weighted_sum,
+)
+from optax_surgery._multitask.methods.mgda import mgda
+from optax_surgery._multitask.methods.modo import modo
+from optax_surgery._multitask.methods.pcd import pcd
+from optax_surgery._multitask.methods.pcgrad import pcgrad, ppcgrad
+from optax_surgery._multitask.methods.sdmgrad import sdmgrad
+from optax_surgery._multitask.methods.trimmed_mean import trimmed_mean
+from optax_surgery._multitask.methods.weight_by_gram import weight_by_gram
+from optax_surgery._multitask.wrappers.amortized import amortized
+from optax_surgery._multitask.wrappers.crmogm import crmogm
+from optax_surgery._multitask.wrappers.gradient_balancer import gradient_balancer
+from optax_surgery._multitask.wrappers.measure_on import measure_on
+from optax_surgery._multitask.wrappers.multi_steps import multi_steps
+from optax_surgery._multitask.wrappers.per_leaf import per_leaf
+from optax_surgery._multitask.wrappers.shared_only import shared_only
 from optax_surgery._ordering.epochs import epoch_batches, example_order, next_epoch
 from optax_surgery._ordering.grab import grab
 from optax_surgery._ordering.herding import herding_bound
 from optax_surgery._ordering.pairs import cd_grab, pair_grab
 from optax_surgery._ordering.reshuffle import reshuffle
+from optax_surgery._rows.explain import explain_lazy
+from optax_surgery._rows.geometry import TaskStats
+from optax_surgery._rows.products import (
+    combine,
+    gram,
+    inner,
+    is_factored,
+    row_norms,
+    sketch,
+    task_stats,
+    to_dense,
+)
 from optax_surgery._sampling.config import task_sampler
 from optax_surgery._sampling.sampler import TaskSampler
 from optax_surgery._sampling.samplers import (
@@ -62,27 +85,9 @@ from optax_surgery._sampling.samplers import (
 )
 from optax_surgery._sampling.selection import Selection
 from optax_surgery._sampling.staged import staged_sampler
-from optax_surgery._stacked.autodiff import (
-    value_and_example_grads,
-    value_and_task_grads,
-)
-from optax_surgery._stacked.geometry import TaskStats
-from optax_surgery._stacked.lazy.report import explain_lazy
-from optax_surgery._stacked.mixed import value_and_mixed_grads
-from optax_surgery._stacked.products import (
-    combine,
-    gram,
-    inner,
-    is_factored,
-    row_norms,
-    sketch,
-    task_stats,
-    to_dense,
-)
-from optax_surgery._survey.survey import survey
-from optax_surgery._task_losses import example_weights, task_means
-from optax_surgery._train_state import apply_gradients
-from optax_surgery._tree import (
+from optax_surgery._training.checkpoints import restore_format_1
+from optax_surgery._training.train_state import apply_gradients
+from optax_surgery._training.trees import (
     grad_accumulate,
     grad_sum_minibatch,
     weight_mask,

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery import _arguments, _numerics, _scan_axis, _state
-from optax_surgery._boxes import unboxed
-from optax_surgery._norms import Axes, norms
-from optax_surgery._numerics import along, divide, widen
-from optax_surgery._paths import PyTree, describe, option_per_leaf, refill
-from optax_surgery._transformation import transformation
+from optax_surgery._core import arguments, buffers, numerics, scan_axes
+from optax_surgery._core.boxes import unboxed
+from optax_surgery._core.norms import Axes, vector_norms
+from optax_surgery._core.numerics import along, divide, widen
+from optax_surgery._core.paths import PyTree, describe, option_per_leaf, refill
+from optax_surgery._core.transformation import transformation
 
 
 class GraftState(NamedTuple):
@@ -33,7 +33,7 @@ def graft(
     norm: Literal["leaf", "global"] = "leaf",
     start_step: int | jax.Array = 0,
     layer_axes: PyTree | Callable[[PyTree], PyTree] = 0,
-    scan_axis: _scan_axis.ScanAxis = None,
+    scan_axis: scan_axes.ScanAxis = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Grafting: steps in one optimizer's direction, as far as another would have gone.
 
@@ -64,16 +64,16 @@ def graft(
     References:
       Agarwal et al., Disentangling Adaptive Gradient Methods from Learning Rates, 2020.
     """
-    sizer = _arguments.transformation("magnitude", magnitude)
-    pointer = _arguments.transformation("direction", direction)
-    _arguments.choice("norm", norm, ("leaf", "global"))
+    sizer = arguments.transformation("magnitude", magnitude)
+    pointer = arguments.transformation("direction", direction)
+    arguments.choice("norm", norm, ("leaf", "global"))
     if not callable(learning_rate):
-        _arguments.number("learning_rate", learning_rate, minimum=0)
+        arguments.number("learning_rate", learning_rate, minimum=0)
     if not isinstance(start_step, jax.Array):
-        _arguments.integer("start_step", start_step, minimum=0)
+        arguments.integer("start_step", start_step, minimum=0)
     if isinstance(layer_axes, jax.Array):
-        _arguments.integer("layer_axes", layer_axes)
-    _scan_axis.check(scan_axis)
+        arguments.integer("layer_axes", layer_axes)
+    scan_axes.check(scan_axis)
     if scan_axis is not None and not (isinstance(layer_axes, int) and layer_axes == 0):
         raise ValueError(
             "Both scan_axis and layer_axes were given, and each says where the layers "
@@ -84,7 +84,7 @@ def graft(
 
     def find_layer_axes(params: PyTree) -> list[Axes]:
         if scan_axis is not None:
-            axes = _scan_axis.per_leaf(scan_axis, params)
+            axes = scan_axes.per_leaf(scan_axis, params)
             return [() if axis is None else (axis,) for axis in axes]
         counts = option_per_leaf("layer_axes", layer_axes, params, int)
         for count, (path, leaf) in zip(counts, jax.tree.leaves_with_path(params)):
@@ -103,7 +103,7 @@ def graft(
 
         def zero_norms() -> PyTree:
             if norm == "global" or not leaves:
-                return jnp.zeros((), _numerics.real_dtype(leaves))
+                return jnp.zeros((), numerics.real_dtype(leaves))
             return refill(unboxed(params), list(map(_zero_norm, leaves, axes)))
 
         states = sizer.init(params), pointer.init(params)
@@ -120,9 +120,9 @@ def graft(
         )
         m, d = jax.tree.leaves(m), jax.tree.leaves(d)
         if norm == "global":
-            pairs = [norms([m, d], 0)]
+            pairs = [vector_norms([m, d], 0)]
         else:
-            pairs = [norms([[x], [y]], kept) for x, y, kept in zip(m, d, axes)]
+            pairs = [vector_norms([[x], [y]], kept) for x, y, kept in zip(m, d, axes)]
         m_norms, d_norms = ([pair[i] for pair in pairs] for i in range(2))
         rate = learning_rate(state.step) if callable(learning_rate) else learning_rate
 
@@ -135,9 +135,9 @@ def graft(
 
         def record(old: PyTree, new: list[jax.Array]) -> PyTree:
             for x, y in zip(new, jax.tree.leaves(old)):
-                _scan_axis.check_state(x.shape, jnp.shape(y))
-            new = list(map(_scan_axis.replicated, new))
-            return refill(old, _state.cast_like(new, jax.tree.leaves(old)))
+                scan_axes.check_state(x.shape, jnp.shape(y))
+            new = list(map(scan_axes.replicated, new))
+            return refill(old, buffers.cast_like(new, jax.tree.leaves(old)))
 
         grafted = [graft_leaf(i, x) for i, x in enumerate(jax.tree.leaves(updates))]
         return refill(updates, grafted), GraftState(
@@ -171,4 +171,4 @@ def _check_unstacked(updates: PyTree, params: PyTree) -> None:
 
 
 def _zero_norm(leaf: jax.Array, axes: Axes) -> jax.Array:
-    return jnp.zeros([jnp.shape(leaf)[i] for i in axes], _numerics.real_dtype([leaf]))
+    return jnp.zeros([jnp.shape(leaf)[i] for i in axes], numerics.real_dtype([leaf]))

@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_surgery import _arguments, _metrics
-from optax_surgery._paths import PyTree
+from optax_surgery._core import arguments
+from optax_surgery._core.paths import PyTree
+from optax_surgery._diagnostics import metrics
+from optax_surgery._diagnostics.findings import Survey, unsure
+from optax_surgery._rows.geometry import TaskStats
 from optax_surgery._sampling.sampler import TaskSampler
-from optax_surgery._stacked.geometry import TaskStats
-from optax_surgery._survey.findings import Survey, unsure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -65,7 +66,7 @@ def cosine_matrix(
             )
         (source,) = by_leaf.values()
     cosines = _square(source)
-    labels = _metrics.name_tasks(task_names, len(cosines))
+    labels = metrics.name_tasks(task_names, len(cosines))
 
     side = _height(len(labels)) + 1
     ax = _axes(ax, side + 1.2, side)
@@ -162,7 +163,7 @@ def task_mixture(
             f"sampler must be a task sampler, got {sampler!r}. Call a factory first, "
             "as in proportional_sampler(sizes)."
         )
-    count = _arguments.integer("num_steps", num_steps)
+    count = arguments.integer("num_steps", num_steps)
     steps = np.linspace(0, count - 1, min(count, _MAX_STEPS)).round().astype(int)
     if count < 2**31:
         chances = np.asarray(jax.vmap(sampler)(jnp.asarray(steps))).T
@@ -188,7 +189,7 @@ def graft_ratios(opt_state: PyTree, *, ax: Axes | None = None) -> Axes:
     )
     ratios = {
         "/".join((*leaf, *map(str, index))) or "all parameters": float(value)
-        for leaf, array in _metrics.graft_ratios(*norms).items()
+        for leaf, array in metrics.graft_ratios(*norms).items()
         for index, value in np.ndenumerate(array)
     }
     ratios = _in_order(ratios)
@@ -203,9 +204,9 @@ def graft_ratios(opt_state: PyTree, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _field(opt_state: PyTree, field: str, holder: str) -> dict[_metrics.Name, Any]:
+def _field(opt_state: PyTree, field: str, holder: str) -> dict[metrics.Name, Any]:
     """The field's arrays by leaf, from the one place in the state that has it."""
-    fields = _metrics.read_fields(opt_state)
+    fields = metrics.read_fields(opt_state)
     places = [place for place, name in fields if name == field]
     if not places:
         raise ValueError(
@@ -241,7 +242,7 @@ def _series(
 ) -> tuple[np.ndarray, list[str], np.ndarray]:
     """The steps, the tasks' labels and the field's values, `[tasks, steps]`."""
     columns = _columns(history)
-    names = {key: _metrics.split_name(str(key)) for key in columns}
+    names = {key: metrics.split_name(str(key)) for key in columns}
     found = {key: name for key, name in names.items() if name and name.field == field}
     if not found:
         raise ValueError(

@@ -9,10 +9,10 @@ import numpy as np
 import optax
 from jax import lax
 
-from optax_surgery import _arguments
-from optax_surgery._numerics import promoting, widen
-from optax_surgery._roster import Roster
-from optax_surgery._stacked.reading import read_mask
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import promoting, widen
+from optax_surgery._core.tasks import Roster
+from optax_surgery._rows.reading import read_mask
 
 
 class LossBalancer(NamedTuple):
@@ -65,7 +65,7 @@ def balancer(
         live = jnp.ones(count, bool) if mask is None else mask
         vectors = []
         for name, losses in given.items():
-            vector = widen(_arguments.losses(name, losses, count))
+            vector = widen(arguments.losses(name, losses, count))
             if floors is not None:
                 _check_floors(name, vector, floors, mask)
             vectors.append(jnp.where(live, vector, 1))
@@ -145,7 +145,7 @@ def _check_state(state: Any) -> None:
 
 
 def _check_floors(name: str, losses: Any, floors: Any, mask: Any) -> None:
-    if any(map(_arguments.is_traced, (losses, floors, mask))):
+    if any(map(arguments.is_traced, (losses, floors, mask))):
         return
     losses, floors = np.asarray(losses), np.asarray(floors, losses.dtype)
     for task in np.flatnonzero((losses < floors) & np.asarray(mask is None or mask)):

@@ -3,17 +3,17 @@
 import jax
 import jax.numpy as jnp
 
-from optax_surgery import _arguments
 from optax_surgery._balancing.balancer import LossBalancer, balancer
 from optax_surgery._balancing.rays import checked_ray, preferred, unit_vector
-from optax_surgery._roster import NumTasks, Roster
+from optax_surgery._core import arguments
+from optax_surgery._core.tasks import NumTasks, Roster
 
 
 def cosmos(
     num_tasks: NumTasks,
     *,
-    strength: _arguments.Scalar,
-    preference: _arguments.PerTask | None = None,
+    strength: arguments.Scalar,
+    preference: arguments.PerTask | None = None,
 ) -> LossBalancer:
     """COSMOS: a weighted sum of the losses, drawn towards a preferred ratio.
 
@@ -31,7 +31,7 @@ def cosmos(
       Learning, 2021.
     """
     roster = Roster.of(num_tasks, preference=preference)
-    _arguments.number("strength", strength, minimum=0)
+    arguments.number("strength", strength, minimum=0)
     ray = checked_ray(roster, preference)
 
     def scalarize(_: None, losses: jax.Array, live: jax.Array) -> jax.Array:

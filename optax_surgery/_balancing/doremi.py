@@ -3,18 +3,18 @@
 import jax
 import jax.numpy as jnp
 
-from optax_surgery import _arguments
 from optax_surgery._balancing.balancer import LossBalancer, balancer
-from optax_surgery._mixture_weights import MixtureMemory, reweight, uniform
-from optax_surgery._numerics import saturate, softmax
-from optax_surgery._roster import NumTasks, Roster
+from optax_surgery._core import arguments
+from optax_surgery._core.mixture_weights import MixtureMemory, reweight, uniform
+from optax_surgery._core.numerics import saturate, softmax
+from optax_surgery._core.tasks import NumTasks, Roster
 
 
 def doremi(
     num_tasks: NumTasks,
     *,
-    step_size: _arguments.Scalar = 1.0,
-    smoothing: _arguments.Scalar = 1e-3,
+    step_size: arguments.Scalar = 1.0,
+    smoothing: arguments.Scalar = 1e-3,
 ) -> LossBalancer:
     """DoReMi: moves weight to the domains that lag furthest behind a reference model.
 
@@ -36,8 +36,8 @@ def doremi(
       2023.
     """
     roster = Roster.of(num_tasks)
-    _arguments.number("step_size", step_size, minimum=0)
-    _arguments.number("smoothing", smoothing, minimum=0, maximum=1)
+    arguments.number("step_size", step_size, minimum=0)
+    arguments.number("smoothing", smoothing, minimum=0, maximum=1)
 
     def init() -> MixtureMemory:
         return uniform(jnp.ones(roster.count, bool), jnp.result_type(float))

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery import _arguments
 from optax_surgery._balancing.balancer import LossBalancer, balancer
-from optax_surgery._numerics import divide, saturate, softmax
-from optax_surgery._roster import NumTasks, Roster
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide, saturate, softmax
+from optax_surgery._core.tasks import NumTasks, Roster
 
 # The `running_mean` of a task that has been absent from this epoch so far.
 _UNSEEN = -(2.0**-120)
@@ -23,7 +23,7 @@ class DWAMemory(NamedTuple):
 
 
 def dwa(
-    num_tasks: NumTasks, *, steps_per_epoch: int, temperature: _arguments.Scalar = 2.0
+    num_tasks: NumTasks, *, steps_per_epoch: int, temperature: arguments.Scalar = 2.0
 ) -> LossBalancer:
     """Dynamic Weight Average: favours the tasks whose loss fell least in an epoch.
 
@@ -44,8 +44,8 @@ def dwa(
     """
     roster = Roster.of(num_tasks)
     count = roster.count
-    period = _arguments.integer("steps_per_epoch", steps_per_epoch)
-    _arguments.number("temperature", temperature, above=0)
+    period = arguments.integer("steps_per_epoch", steps_per_epoch)
+    arguments.number("temperature", temperature, above=0)
 
     def init() -> DWAMemory:
         step = jnp.zeros((), jnp.int32)

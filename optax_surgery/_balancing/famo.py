@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery import _arguments
 from optax_surgery._balancing.balancer import (
     LossBalancer,
     balancer,
     descend,
     with_gradient,
 )
-from optax_surgery._numerics import divide, softmax
-from optax_surgery._roster import NumTasks, Roster
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide, softmax
+from optax_surgery._core.tasks import NumTasks, Roster
 
 
 class FAMOMemory(NamedTuple):
@@ -26,9 +26,9 @@ class FAMOMemory(NamedTuple):
 def famo(
     num_tasks: NumTasks,
     *,
-    min_losses: _arguments.Scalar | _arguments.PerTask = 0.0,
-    learning_rate: _arguments.Scalar = 0.025,
-    weight_decay: _arguments.Scalar = 1e-3,
+    min_losses: arguments.Scalar | arguments.PerTask = 0.0,
+    learning_rate: arguments.Scalar = 0.025,
+    weight_decay: arguments.Scalar = 1e-3,
 ) -> LossBalancer:
     """FAMO: makes all losses fall at the same relative rate. Needs `new_losses`.
 
@@ -55,9 +55,9 @@ def famo(
     """
     roster = Roster.of(num_tasks, min_losses=min_losses)
     count = roster.count
-    floors = _arguments.per_task("min_losses", min_losses, count, shared=True)
-    _arguments.number("learning_rate", learning_rate, minimum=0)
-    _arguments.number("weight_decay", weight_decay, minimum=0)
+    floors = arguments.per_task("min_losses", min_losses, count, shared=True)
+    arguments.number("learning_rate", learning_rate, minimum=0)
+    arguments.number("weight_decay", weight_decay, minimum=0)
     optimizer = optax.adam(learning_rate)
 
     def init() -> FAMOMemory:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_surgery import _arguments
 from optax_surgery._balancing.balancer import LossBalancer, balancer, descend
-from optax_surgery._roster import NumTasks, Roster
+from optax_surgery._core import arguments
+from optax_surgery._core.tasks import NumTasks, Roster
 
 # A weighted loss settles at 1. Adam would take tens of thousands of steps to forget one
 # over `_RESTART`, and can't square one much over `_LARGEST`.
@@ -24,8 +24,8 @@ class ScaleMemory(NamedTuple):
 def uncertainty_weighting(
     num_tasks: NumTasks,
     *,
-    learning_rate: _arguments.Scalar = 0.01,
-    initial_log_variances: _arguments.Scalar | _arguments.PerTask = 0.0,
+    learning_rate: arguments.Scalar = 0.01,
+    initial_log_variances: arguments.Scalar | arguments.PerTask = 0.0,
 ) -> LossBalancer:
     """Uncertainty weighting: divides each loss by a learned variance.
 
@@ -51,8 +51,8 @@ def uncertainty_weighting(
 def imtl_l(
     num_tasks: NumTasks,
     *,
-    learning_rate: _arguments.Scalar = 0.01,
-    initial_log_scales: _arguments.Scalar | _arguments.PerTask = 0.0,
+    learning_rate: arguments.Scalar = 0.01,
+    initial_log_scales: arguments.Scalar | arguments.PerTask = 0.0,
 ) -> LossBalancer:
     """IMTL-L: learns a scale for each loss, so that the scaled losses are equal.
 
@@ -76,13 +76,13 @@ def _learned(
     num_tasks: NumTasks,
     sign: int,
     factor: float,
-    learning_rate: _arguments.Scalar,
-    **initial: _arguments.Scalar | _arguments.PerTask,
+    learning_rate: arguments.Scalar,
+    **initial: arguments.Scalar | arguments.PerTask,
 ) -> LossBalancer:
     """Descends `factor * sum(exp(sign * s) * losses - sign * s)` in s."""
     roster = Roster.of(num_tasks, **initial)  # type: ignore[arg-type]
-    start = _arguments.per_task(*initial.popitem(), roster.count, shared=True)
-    _arguments.number("learning_rate", learning_rate, minimum=0)
+    start = arguments.per_task(*initial.popitem(), roster.count, shared=True)
+    arguments.number("learning_rate", learning_rate, minimum=0)
     optimizer = optax.adam(learning_rate)
 
     def init() -> ScaleMemory:

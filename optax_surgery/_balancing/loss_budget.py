@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_surgery import _arguments
 from optax_surgery._balancing.balancer import LossBalancer, balancer
-from optax_surgery._roster import NumTasks, Roster
+from optax_surgery._core import arguments
+from optax_surgery._core.tasks import NumTasks, Roster
 
 # Multipliers, in units of the minimised losses over the budget. They start low, since a
 # weight that is too high at first keeps the other losses from learning.
@@ -39,8 +39,8 @@ class BudgetMemory(NamedTuple):
 def loss_budget(
     num_tasks: NumTasks,
     *,
-    budgets: _arguments.PerTask,
-    learning_rate: _arguments.Scalar = 0.025,
+    budgets: arguments.PerTask,
+    learning_rate: arguments.Scalar = 0.025,
 ) -> LossBalancer:
     """Minimises the sum of some losses, and holds each of the others under a budget.
 
@@ -79,7 +79,7 @@ def loss_budget(
     """
     roster = Roster.of(num_tasks, budgets=budgets)
     given = _read_budgets(budgets, roster.count)
-    _arguments.number("learning_rate", learning_rate, minimum=0)
+    arguments.number("learning_rate", learning_rate, minimum=0)
 
     def held_and_limits(dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
         limits = jnp.asarray(given, dtype)
@@ -140,7 +140,7 @@ def loss_budget(
 def _check_pairing(budgets: Any, losses: Any) -> None:
     """A mix-up of rows would hold the loss to be minimised, and minimise the other."""
     dicts = [x for x in (budgets, losses) if isinstance(x, Mapping)]
-    if len(dicts) == 1 and list(dicts[0]) != (rows := _arguments.task_keys(dicts[0])):
+    if len(dicts) == 1 and list(dicts[0]) != (rows := arguments.task_keys(dicts[0])):
         raise ValueError(
             f"Only one of budgets and losses is a dict. It is written in the order "
             f"{list(dicts[0])}, but JAX puts it in the order {rows}, so it isn't clear "
@@ -183,12 +183,12 @@ def _free_peak(memory: BudgetMemory, held: jax.Array) -> jax.Array:
 
 def _read_budgets(budgets: Any, count: int) -> Any:
     rule = "a positive limit for each loss to hold, and inf for each to minimise"
-    values = _arguments.flattened(budgets)
+    values = arguments.flattened(budgets)
     try:
-        array = _arguments.vector("budgets", values, count)
+        array = arguments.vector("budgets", values, count)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{error} Give {rule}.") from None
-    if (known := _arguments.on_host(values)) is None:
+    if (known := arguments.on_host(values)) is None:
         return array
     if known.dtype.kind in "bc" or not np.all(known > 0):
         raise ValueError(

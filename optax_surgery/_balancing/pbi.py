@@ -3,18 +3,18 @@
 import jax
 import jax.numpy as jnp
 
-from optax_surgery import _arguments
 from optax_surgery._balancing.balancer import LossBalancer, balancer
 from optax_surgery._balancing.rays import checked_ray, norm, preferred, unit_vector
-from optax_surgery._roster import NumTasks, Roster
+from optax_surgery._core import arguments
+from optax_surgery._core.tasks import NumTasks, Roster
 
 
 def pbi(
     num_tasks: NumTasks,
     *,
-    theta: _arguments.Scalar,
-    preference: _arguments.PerTask | None = None,
-    ideal_losses: _arguments.Scalar | _arguments.PerTask = 0.0,
+    theta: arguments.Scalar,
+    preference: arguments.PerTask | None = None,
+    ideal_losses: arguments.Scalar | arguments.PerTask = 0.0,
 ) -> LossBalancer:
     """Penalty-based boundary intersection: holds the losses near a preferred ratio.
 
@@ -33,9 +33,9 @@ def pbi(
       Decomposition, 2007.
     """
     roster = Roster.of(num_tasks, preference=preference, ideal_losses=ideal_losses)
-    _arguments.number("theta", theta, minimum=0)
+    arguments.number("theta", theta, minimum=0)
     ray = checked_ray(roster, preference)
-    ideal = _arguments.per_task("ideal_losses", ideal_losses, roster.count, shared=True)
+    ideal = arguments.per_task("ideal_losses", ideal_losses, roster.count, shared=True)
 
     def scalarize(_: None, losses: jax.Array, live: jax.Array) -> jax.Array:
         gaps = jnp.where(live, losses - jnp.asarray(ideal, losses.dtype), 0)

@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery import _arguments
-from optax_surgery._numerics import divide, normalizer
-from optax_surgery._roster import Roster
-from optax_surgery._stacked.rows import mean_weights
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide, normalizer
+from optax_surgery._core.tasks import Roster
+from optax_surgery._rows.rows import mean_weights
 
 
 def checked_ray(roster: Roster, preference: Any) -> Any:
     if preference is None:
         return None
-    ray = _arguments.per_task("preference", preference, roster.count, minimum=0)
-    if not _arguments.is_traced(ray) and not ray.any():
+    ray = arguments.per_task("preference", preference, roster.count, minimum=0)
+    if not arguments.is_traced(ray) and not ray.any():
         raise ValueError("preference is all 0, which is no ratio. Make one positive.")
     return ray
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_surgery import _arguments, _keys
 from optax_surgery._balancing.balancer import LossBalancer, balancer, with_gradient
-from optax_surgery._numerics import divide, softmax
-from optax_surgery._roster import NumTasks, Roster
-from optax_surgery._stacked.rows import mean_weights
+from optax_surgery._core import arguments, prng
+from optax_surgery._core.numerics import divide, softmax
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._rows.rows import mean_weights
 
 
 class RandomMemory(NamedTuple):
@@ -21,7 +21,7 @@ class GeometricMemory(NamedTuple):
     steps_at_floor: jax.Array
 
 
-def random_loss_weights(num_tasks: NumTasks, *, key: _keys.Key = 0) -> LossBalancer:
+def random_loss_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> LossBalancer:
     """Random loss weighting: a weighted mean of the losses, drawn anew at each step.
 
     The weights are `softmax(z)`, where `update` draws a standard normal z.
@@ -29,28 +29,28 @@ def random_loss_weights(num_tasks: NumTasks, *, key: _keys.Key = 0) -> LossBalan
     References:
       Lin et al., Reasonable Effectiveness of Random Weighting, 2022.
     """
-    _keys.check(key)
+    prng.check(key)
 
     def scalarize(
         memory: RandomMemory, losses: jax.Array, live: jax.Array
     ) -> jax.Array:
-        used = _keys.advance(memory.key)[1]
-        return jnp.sum(_keys.softmax_weights(used, live) * losses)
+        used = prng.advance(memory.key)[1]
+        return jnp.sum(prng.softmax_weights(used, live) * losses)
 
     return balancer(
         Roster.of(num_tasks),
         scalarize,
-        lambda: RandomMemory(_keys.data(key)),
-        lambda memory, *_: RandomMemory(_keys.advance(memory.key)[0]),
+        lambda: RandomMemory(prng.data(key)),
+        lambda memory, *_: RandomMemory(prng.advance(memory.key)[0]),
     )
 
 
 def smooth_tchebycheff(
     num_tasks: NumTasks,
     *,
-    mu: _arguments.Scalar = 1.0,
-    preference: _arguments.PerTask | None = None,
-    ideal_losses: _arguments.Scalar | _arguments.PerTask = 0.0,
+    mu: arguments.Scalar = 1.0,
+    preference: arguments.PerTask | None = None,
+    ideal_losses: arguments.Scalar | arguments.PerTask = 0.0,
 ) -> LossBalancer:
     """Smooth Tchebycheff scalarization: a soft maximum of the losses.
 
@@ -74,10 +74,10 @@ def smooth_tchebycheff(
     """
     roster = Roster.of(num_tasks, preference=preference, ideal_losses=ideal_losses)
     count = roster.count
-    _arguments.number("mu", mu, above=0)
+    arguments.number("mu", mu, above=0)
     if preference is not None:
-        preference = _arguments.per_task("preference", preference, count, minimum=0)
-    ideal = _arguments.per_task("ideal_losses", ideal_losses, count, shared=True)
+        preference = arguments.per_task("preference", preference, count, minimum=0)
+    ideal = arguments.per_task("ideal_losses", ideal_losses, count, shared=True)
 
     def scalarize(_: None, losses: jax.Array, live: jax.Array) -> jax.Array:
         gaps = losses - jnp.asarray(ideal, losses.dtype)

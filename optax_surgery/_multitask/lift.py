@@ -17,14 +17,14 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_surgery import _arguments, _numerics, _state
-from optax_surgery._paths import PyTree
-from optax_surgery._roster import NumTasks, Roster
-from optax_surgery._stacked.geometry import Geometry, measure
-from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import Rows, Vector
-from optax_surgery._stacked.trees import as_update
-from optax_surgery._transformation import parts_of, transformation
+from optax_surgery._core import arguments, buffers, numerics
+from optax_surgery._core.paths import PyTree
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.transformation import parts_of, transformation
+from optax_surgery._rows.geometry import Geometry, measure
+from optax_surgery._rows.reading import read_rows
+from optax_surgery._rows.rows import Rows, Vector
+from optax_surgery._rows.trees import as_update
 
 Aggregator: TypeAlias = optax.GradientTransformationExtraArgs
 Init = Callable[[PyTree], Any]
@@ -57,8 +57,8 @@ def _amplify(x: jax.Array, gain: jax.Array) -> jax.Array:
     """What is finite stays so."""
     if jnp.iscomplexobj(x):
         return lax.complex(_amplify(x.real, gain), _amplify(x.imag, gain))
-    product = x * _numerics.as_factor(gain, x.dtype)
-    return jnp.where(jnp.isfinite(x), _numerics.saturate(product), product)
+    product = x * numerics.as_factor(gain, x.dtype)
+    return jnp.where(jnp.isfinite(x), numerics.saturate(product), product)
 
 
 Step = Callable[[Rows, Any, ExtraArgs], tuple[Vector, Any]]
@@ -89,7 +89,7 @@ class Stages:
 
     def run(self, rows: Rows, state: Any, extra_args: ExtraArgs) -> tuple[Vector, Any]:
         vector, new_state = self.step(rows, state, extra_args)
-        return vector, rows.replicate(_state.cast_like(new_state, state))
+        return vector, rows.replicate(buffers.cast_like(new_state, state))
 
     @classmethod
     def from_weights(cls, roster: Roster | None, weigh: Weigh) -> "Stages":
@@ -211,18 +211,18 @@ def _guard(
     tasks: Geometry, solution: Solution, state: GramState, outvotes_nan: bool
 ) -> tuple[Weights, GramState]:
     """Lets a broken row reach the update, and keeps it out of the memory."""
-    weights = _numerics.saturate(jnp.where(tasks.live, solution.weights, 0))
+    weights = numerics.saturate(jnp.where(tasks.live, solution.weights, 0))
     kept = weights != 0 if outvotes_nan else None
-    weights = _numerics.nan_where(jnp.any(tasks.broken, where=kept), weights)
+    weights = numerics.nan_where(jnp.any(tasks.broken, where=kept), weights)
     gain = solution.gain
-    logged = weights if gain is None else _numerics.saturate(weights * gain)
+    logged = weights if gain is None else numerics.saturate(weights * gain)
     memory = optax.tree.where(tasks.broken.any(), state.memory, solution.memory)
     new_state = GramState(logged, *tasks.stats, memory)  # type: ignore[call-arg]
-    return Weights(weights, gain, kept), _state.cast_like(new_state, state)
+    return Weights(weights, gain, kept), buffers.cast_like(new_state, state)
 
 
 def state_dtype(params: PyTree) -> jnp.dtype:
-    return _numerics.real_dtype(jax.tree.leaves(params))
+    return numerics.real_dtype(jax.tree.leaves(params))
 
 
 def with_preference(
@@ -231,7 +231,7 @@ def with_preference(
     """An aggregator from `weigh(tasks, preference) -> weights`."""
     roster = Roster.of(num_tasks, preference=preference)
     if preference is not None:
-        preference = _arguments.per_task(
+        preference = arguments.per_task(
             "preference", preference, roster.count, minimum=0
         )
     return stateless(roster, lambda tasks: weigh(tasks, preference))

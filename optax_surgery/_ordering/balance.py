@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery import _state
-from optax_surgery._numerics import wide
-from optax_surgery._rescaling import rescued
-from optax_surgery._stacked.colocated import Colocated
-from optax_surgery._stacked.dense import Dense
-from optax_surgery._stacked.rows import Vector
+from optax_surgery._core import buffers
+from optax_surgery._core.numerics import wide
+from optax_surgery._core.scaling import rescued
+from optax_surgery._rows.colocated import Colocated
+from optax_surgery._rows.dense import Dense
+from optax_surgery._rows.rows import Vector
 
 _BLOCK_RANGE = (16, 256)
 # A block's fixed costs, in multiplications: a pass over each number of s, and launches.
@@ -52,7 +52,7 @@ def balance(
             parts, signs = step(rows.shard(total), indices[0])
         else:
             parts, signs = lax.scan(step, rows.shard(total), indices)
-        return signs.reshape(-1)[:count], _state.cast_like(rows.unshard(parts), total)
+        return signs.reshape(-1)[:count], buffers.cast_like(rows.unshard(parts), total)
 
     size = min(_block_size(rows), count)
     if size == 1 or not _outgrows_cache(rows):
@@ -109,4 +109,4 @@ def _balance_block(vectors: Colocated, live: jax.Array, total: Vector) -> Any:
     gram = jnp.where(live[:, None], gram, 0)
     signs = lax.scan(choose, overlaps, (jnp.arange(len(live)), gram))[1]
     signs = jnp.where(live, signs, 0)
-    return _state.add(total, vectors.combine(signs, live)), signs.astype(jnp.int8)
+    return buffers.add(total, vectors.combine(signs, live)), signs.astype(jnp.int8)

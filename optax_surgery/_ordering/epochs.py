@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_surgery import _arguments, _state
-from optax_surgery._boxes import reboxed, unboxed
+from optax_surgery._core import arguments, buffers
+from optax_surgery._core.boxes import reboxed, unboxed
+from optax_surgery._core.paths import PyTree
 from optax_surgery._ordering.pairs import check_divisible
 from optax_surgery._ordering.state import Memory, OrderingState
-from optax_surgery._paths import PyTree
 
 
 def example_order(opt_state: PyTree) -> jax.Array:
@@ -34,7 +34,7 @@ def epoch_batches(opt_state: PyTree, batch_size: int) -> tuple[jax.Array, jax.Ar
       ([[2, 0], [1, 1]], [[True, True], [True, False]])
     """
     order = _find(opt_state).order
-    size = _arguments.integer("batch_size", batch_size)
+    size = arguments.integer("batch_size", batch_size)
     if order.ndim == 2:
         check_divisible("batch_size", size, len(order))
     return _batches(order, size)
@@ -67,7 +67,7 @@ def _find(opt_state: PyTree) -> OrderingState:
     state = unboxed(found[0])
     if not jax.tree_util.all_leaves([state.order]):
         raise ValueError("An ordering has one order, so it can't go inside per_leaf.")
-    if not _arguments.is_traced(state.overrun) and np.any(state.overrun):
+    if not arguments.is_traced(state.overrun) and np.any(state.overrun):
         raise ValueError(
             f"The ordering was fed more than its num_examples={state.order.size} in "
             "one epoch. Call next_epoch after each epoch, and pass row_mask with a "
@@ -94,5 +94,5 @@ def _advance(state: OrderingState) -> OrderingState:
     # Outside `jit`, `zeros_like` keeps every kind of sharding; inside, only Explicit.
     memory: Memory = state.memory.next_epoch()
     order = memory.next_order(state.order, state.marks)
-    marks, position = _state.zeros_like((state.marks, state.position))
+    marks, position = buffers.zeros_like((state.marks, state.position))
     return OrderingState(order, marks, position, state.overrun, memory)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_surgery import _keys, _state
-from optax_surgery._numerics import divide
+from optax_surgery._core import buffers, prng
+from optax_surgery._core.numerics import divide
+from optax_surgery._core.paths import PyTree, refill
 from optax_surgery._ordering import lift
 from optax_surgery._ordering.balance import balance
 from optax_surgery._ordering.state import (
@@ -17,8 +18,7 @@ from optax_surgery._ordering.state import (
     record,
     sorted_by_marks,
 )
-from optax_surgery._paths import PyTree, refill
-from optax_surgery._stacked.stored import StoredRows
+from optax_surgery._rows.stored import StoredRows
 
 
 class GraBMemory(NamedTuple):
@@ -32,7 +32,7 @@ class GraBMemory(NamedTuple):
             return divide(total, self.num_summed.astype(total.dtype), otherwise=last)
 
         last_mean = jax.tree.map(mean, self.gradient_sum, self.last_mean)
-        return _state.zeros_like(self)._replace(last_mean=last_mean)
+        return buffers.zeros_like(self)._replace(last_mean=last_mean)
 
     def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
         return sorted_by_marks(order, marks)
@@ -44,7 +44,7 @@ class GraBMemory(NamedTuple):
 def grab(
     num_examples: int,
     *,
-    key: _keys.Key = 0,
+    key: prng.Key = 0,
     initial_order: Any = None,
     sketch_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -75,7 +75,7 @@ def grab(
     """
 
     def init_memory(params: PyTree) -> GraBMemory:
-        sums = (_state.zero_sums(params) for _ in range(3))
+        sums = (buffers.zero_sums(params) for _ in range(3))
         return GraBMemory(*sums, jnp.zeros((), jnp.int32))  # type: ignore[call-arg]
 
     shape = (lift.example_count(num_examples),)
@@ -102,7 +102,7 @@ def _step(rows: StoredRows, state: OrderingState) -> Any:
         lambda: batch_sum,
         lambda: rows.masked(finite).combine(weights),
     )
-    total = _state.add(
+    total = buffers.add(
         jax.tree.leaves(memory.gradient_sum), [x / shrink for x in finite_sum]
     )
     memory = GraBMemory(

@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_surgery._norms import sum_within_rows
-from optax_surgery._numerics import normalizer, promoting
+from optax_surgery._core.norms import sum_within_rows
+from optax_surgery._core.numerics import normalizer, promoting
+from optax_surgery._core.paths import PyTree
 from optax_surgery._ordering.state import check_order
-from optax_surgery._paths import PyTree
-from optax_surgery._stacked.dense import take_rows
-from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.stored import StoredRows
+from optax_surgery._rows.dense import take_rows
+from optax_surgery._rows.reading import read_rows
+from optax_surgery._rows.stored import StoredRows
 
 
 @promoting

@@ -7,22 +7,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery import _arguments, _keys
-from optax_surgery._numerics import real_dtype
+from optax_surgery._core import arguments, prng
+from optax_surgery._core.numerics import real_dtype
+from optax_surgery._core.paths import PyTree
+from optax_surgery._core.transformation import transformation
+from optax_surgery._kernels.count_sketch import sketch_and_mean
 from optax_surgery._ordering import state as ordering_state
 from optax_surgery._ordering.state import Memory, OrderingState
-from optax_surgery._paths import PyTree
-from optax_surgery._stacked.reading import read_rows
-from optax_surgery._stacked.rows import Rows, Vector
-from optax_surgery._stacked.sketching import sketch_and_mean
-from optax_surgery._stacked.stored import StoredRows
-from optax_surgery._stacked.trees import as_update
-from optax_surgery._transformation import transformation
+from optax_surgery._rows.reading import read_rows
+from optax_surgery._rows.rows import Rows, Vector
+from optax_surgery._rows.stored import StoredRows
+from optax_surgery._rows.trees import as_update
 
 
 def ordering(
     shape: tuple[int, ...],
-    key: _keys.Key,
+    key: prng.Key,
     initial_order: Any,
     init_memory: Callable[[PyTree], Memory],
     step: Callable[[Rows, OrderingState], tuple[Vector, OrderingState]],
@@ -32,9 +32,9 @@ def ordering(
 
     With `sketch_size`, the memory and `step` see the rows' sketches in their place.
     """
-    _keys.check(key)
+    prng.check(key)
     if sketch_size is not None:
-        _arguments.integer("sketch_size", sketch_size)
+        arguments.integer("sketch_size", sketch_size)
     if initial_order is not None:
         initial_order = ordering_state.check_order(
             "initial_order", initial_order, shape
@@ -55,7 +55,7 @@ def ordering(
             mean, state = step(rows, state)
         else:
             # One map for every `key`, so that a resumed run can't be given another.
-            sketches, mean = sketch_and_mean(rows, sketch_size, _keys.data(0))
+            sketches, mean = sketch_and_mean(rows, sketch_size, prng.data(0))
             state = step(read_rows(sketches, None, {"row_mask": rows.live}), state)[1]
         return as_update(mean, updates, params), state
 
@@ -69,7 +69,7 @@ def on_stored_rows(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def example_count(num_examples: int) -> int:
-    count = _arguments.integer("num_examples", num_examples)
+    count = arguments.integer("num_examples", num_examples)
     if count > 2**30:
         raise ValueError(
             f"num_examples must be at most 2**30, got {count}. Order groups of "

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_surgery import _arguments, _keys, _state
+from optax_surgery._core import arguments, buffers, prng
+from optax_surgery._core.paths import PyTree, refill
 from optax_surgery._ordering import lift
 from optax_surgery._ordering.balance import balance
 from optax_surgery._ordering.state import (
@@ -16,10 +17,9 @@ from optax_surgery._ordering.state import (
     record,
     sorted_by_marks,
 )
-from optax_surgery._paths import PyTree, refill
-from optax_surgery._stacked.colocated import Colocated
-from optax_surgery._stacked.rows import Vector
-from optax_surgery._stacked.stored import StoredRows
+from optax_surgery._rows.colocated import Colocated
+from optax_surgery._rows.rows import Vector
+from optax_surgery._rows.stored import StoredRows
 
 
 class PairMemory(NamedTuple):
@@ -30,7 +30,7 @@ class PairMemory(NamedTuple):
     unpaired_is_finite: jax.Array
 
     def next_epoch(self) -> "PairMemory":
-        return _state.zeros_like(self)
+        return buffers.zeros_like(self)
 
     def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
         return sorted_by_marks(order, marks)
@@ -43,7 +43,7 @@ class CoordinatedMemory(NamedTuple):
     signed_sum: PyTree
 
     def next_epoch(self) -> "CoordinatedMemory":
-        return _state.zeros_like(self)
+        return buffers.zeros_like(self)
 
     def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
         return sorted_by_marks(order, marks)
@@ -55,7 +55,7 @@ class CoordinatedMemory(NamedTuple):
 def pair_grab(
     num_examples: int,
     *,
-    key: _keys.Key = 0,
+    key: prng.Key = 0,
     initial_order: Any = None,
     sketch_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -77,7 +77,7 @@ def pair_grab(
     """
 
     def init_memory(params: PyTree) -> PairMemory:
-        zeros = _state.zero_sums
+        zeros = buffers.zero_sums
         return PairMemory(zeros(params), zeros(params), jnp.zeros((), bool))
 
     shape = (lift.example_count(num_examples),)
@@ -90,7 +90,7 @@ def cd_grab(
     num_examples: int,
     num_workers: int,
     *,
-    key: _keys.Key = 0,
+    key: prng.Key = 0,
     initial_order: Any = None,
     sketch_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -114,11 +114,11 @@ def cd_grab(
       Training, 2023.
     """
     count = lift.example_count(num_examples)
-    workers = _arguments.integer("num_workers", num_workers)
+    workers = arguments.integer("num_workers", num_workers)
     check_divisible("num_examples", count, workers)
 
     def init_memory(params: PyTree) -> CoordinatedMemory:
-        return CoordinatedMemory(_state.zero_sums(params))
+        return CoordinatedMemory(buffers.zero_sums(params))
 
     shape = (workers, count // workers)
     return lift.ordering(
@@ -193,9 +193,9 @@ def _pair_step(rows: StoredRows, state: OrderingState) -> Any:
     def hold(_: Any) -> tuple[Vector, jax.Array]:
         row = whole.take(indices[count - 1][None])
         finite = jnp.isfinite(row.peaks())[0]
-        held = _state.cast_like(row.unshard(row.combine(jnp.ones(1), None)), unpaired)
+        held = buffers.cast_like(row.unshard(row.combine(jnp.ones(1), None)), unpaired)
         # With a `where`, XLA would work out `finite` again for every leaf.
-        return lax.cond(finite, lambda x: x, _state.zeros_like, held), finite
+        return lax.cond(finite, lambda x: x, buffers.zeros_like, held), finite
 
     unpaired, is_finite = lax.cond(
         (count - used) % 2 == 1,

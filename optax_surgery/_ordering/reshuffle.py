@@ -6,27 +6,27 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery import _keys
+from optax_surgery._core import prng
 from optax_surgery._ordering import lift
 from optax_surgery._ordering.state import MIDDLE, OrderingState, record, shuffled
-from optax_surgery._stacked.rows import Rows, mean_weights
+from optax_surgery._rows.rows import Rows, mean_weights
 
 
 class ReshuffleMemory(NamedTuple):
     key: jax.Array
 
     def next_epoch(self) -> "ReshuffleMemory":
-        return ReshuffleMemory(_keys.advance(self.key)[0])
+        return ReshuffleMemory(prng.advance(self.key)[0])
 
     def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
-        return shuffled(_keys.advance(self.key)[1], order.shape)
+        return shuffled(prng.advance(self.key)[1], order.shape)
 
     def like_params(self) -> None:
         return None
 
 
 def reshuffle(
-    num_examples: int, *, key: _keys.Key = 0
+    num_examples: int, *, key: prng.Key = 0
 ) -> optax.GradientTransformationExtraArgs:
     """Random reshuffling: returns the batch's mean, and draws each epoch's order.
 
@@ -35,7 +35,7 @@ def reshuffle(
 
     shape = (lift.example_count(num_examples),)
     return lift.ordering(
-        shape, key, None, lambda _: ReshuffleMemory(_keys.data(key)), _step
+        shape, key, None, lambda _: ReshuffleMemory(prng.data(key)), _step
     )
 
 

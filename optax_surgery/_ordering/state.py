@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_surgery import _arguments, _keys
-from optax_surgery._paths import PyTree
+from optax_surgery._core import arguments, prng
+from optax_surgery._core.paths import PyTree
 
 # A mark is where the example goes in the next order. FRONT and BACK are its sign.
 UNSEEN, FRONT, BACK, MIDDLE = 0, 1, -1, 2
@@ -47,7 +47,7 @@ class OrderingState(NamedTuple):
 def check_order(name: str, order: Any, shape: tuple[int, ...]) -> Any:
     """Checks that each worker's part of `order` permutes its own examples."""
     size = int(np.prod(shape))
-    array = order if _arguments.is_traced(order) else np.array(order)
+    array = order if arguments.is_traced(order) else np.array(order)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {array.dtype}.")
     if array.shape not in (shape, (size,)):
@@ -68,10 +68,10 @@ def shuffled(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def start(
-    shape: tuple[int, ...], key: _keys.Key, initial_order: Any, memory: Any
+    shape: tuple[int, ...], key: prng.Key, initial_order: Any, memory: Any
 ) -> OrderingState:
     if initial_order is None:
-        order = shuffled(_keys.advance(_keys.data(key))[1], shape)
+        order = shuffled(prng.advance(prng.data(key))[1], shape)
     else:
         order = jnp.array(initial_order, jnp.int32)
     marks = jnp.full(shape, UNSEEN, jnp.int8)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_surgery import _arguments, _keys
+from optax_surgery._core import arguments, prng
 from optax_surgery._sampling.apportion import Block, apportion
 from optax_surgery._sampling.fine_draws import refine
 from optax_surgery._sampling.mixtures import Mixture
@@ -45,15 +45,15 @@ class TaskSampler:
         return jnp.where(sums == sums[-1], 1, jnp.minimum(sums, 1))
 
     def sample(
-        self, key: _keys.Key, step: Step, shape: int | Sequence[int] = ()
+        self, key: prng.Key, step: Step, shape: int | Sequence[int] = ()
     ) -> jax.Array:
         """Independent task indices, such as one for each example of a batch.
 
         `step` is folded into `key`, so hosts and restarts agree.
         """
         lengths = shape if isinstance(shape, Sequence) else [shape]
-        shape = tuple(_arguments.integer("shape", x, minimum=0) for x in lengths)
-        folded = _fold_in(_keys.typed(_keys.data(key)), _as_step(step))
+        shape = tuple(arguments.integer("shape", x, minimum=0) for x in lengths)
+        folded = _fold_in(prng.typed(prng.data(key)), _as_step(step))
         draws = jax.random.uniform(folded, shape, jnp.float32)
         sums = jnp.expand_dims(self.cumulative(step), range(len(shape)))
         tasks = jnp.sum(sums <= draws[..., None], axis=-1, dtype=jnp.int32)
@@ -64,7 +64,7 @@ class TaskSampler:
 
         At every step, each task's count so far is within 1 of its expectation.
         """
-        count = _arguments.integer("num_steps", num_steps, minimum=0)
+        count = arguments.integer("num_steps", num_steps, minimum=0)
         with jax.ensure_compile_time_eval():
             return jnp.asarray(apportion(self._blocks(count), count), jnp.int32)
 
@@ -75,8 +75,8 @@ class TaskSampler:
         its expectation, and a task's indices run 0, 1, 2, ... Grain's
         `MapDataset.select_from_datasets` takes it. It is worked out on the host.
         """
-        count = _arguments.integer("num_steps", num_steps)
-        size = _arguments.integer("batch_size", batch_size)
+        count = arguments.integer("num_steps", num_steps)
+        size = arguments.integer("batch_size", batch_size)
         for name, value, limit, remedy in (
             ("num_steps", count, 10**7, "Use a selection for each part of the run"),
             ("batch_size", size, 2**20, "Count sequences, and not tokens"),

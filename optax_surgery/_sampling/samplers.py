@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_surgery import _arguments
+from optax_surgery._core import arguments
 from optax_surgery._sampling.mixtures import Powers, unsigned
 from optax_surgery._sampling.sampler import TaskSampler
 
-Sizes = _arguments.PerTask
+Sizes = arguments.PerTask
 
 
 def uniform_sampler(tasks: int | Sizes) -> TaskSampler:
@@ -26,7 +26,7 @@ def uniform_sampler(tasks: int | Sizes) -> TaskSampler:
       [0.5, 0.0, 0.5]
     """
     if isinstance(tasks, numbers.Number):
-        tasks = [1] * _arguments.integer("tasks", tasks)
+        tasks = [1] * arguments.integer("tasks", tasks)
     return proportional_sampler(tasks, alpha=0.0)  # type: ignore[arg-type]
 
 
@@ -54,7 +54,7 @@ def proportional_sampler(
     names, values = read_sizes(sizes)
     values = np.minimum(values, _read_caps(cap, sizes, names))
     if not callable(alpha):
-        _arguments.number("alpha", alpha)
+        arguments.number("alpha", alpha)
     return TaskSampler(names, Powers(values, alpha))
 
 
@@ -80,7 +80,7 @@ def _read_cap(name: str, value: Any) -> float:
     value = as_number(name, value)
     if value is None or value == math.inf:
         return math.inf
-    _arguments.number(name, value, above=0)
+    arguments.number(name, value, above=0)
     return float(value)
 
 
@@ -96,9 +96,9 @@ def annealing_sampler(
     References:
       Stickland and Murray, BERT and PALs, 2019.
     """
-    period = _arguments.integer("steps_per_epoch", steps_per_epoch)
-    last_epoch = _arguments.integer("total_steps", total_steps) / period - 1
-    _arguments.number("final_alpha", final_alpha)
+    period = arguments.integer("steps_per_epoch", steps_per_epoch)
+    last_epoch = arguments.integer("total_steps", total_steps) / period - 1
+    arguments.number("final_alpha", final_alpha)
 
     alpha = functools.partial(_annealed, period, last_epoch, final_alpha)
     return proportional_sampler(sizes, alpha=alpha)
@@ -132,8 +132,8 @@ def unimax_sampler(sizes: Sizes, *, budget: float, max_epochs: float) -> TaskSam
       Chung et al., UniMax, 2023.
     """
     names, values = read_sizes(sizes)
-    _arguments.number("budget", budget, above=0)
-    _arguments.number("max_epochs", max_epochs, above=0)
+    arguments.number("budget", budget, above=0)
+    arguments.number("max_epochs", max_epochs, above=0)
     shares, remaining = np.zeros_like(values), float(budget)
     for done, task in enumerate(np.argsort(values)):
         even = remaining / (len(values) - done)
@@ -145,19 +145,17 @@ def unimax_sampler(sizes: Sizes, *, budget: float, max_epochs: float) -> TaskSam
 def read_sizes(
     sizes: Sizes, what: str = "sizes"
 ) -> tuple[tuple[Hashable, ...], np.ndarray]:
-    listed = _arguments.in_task_order(sizes)
+    listed = arguments.in_task_order(sizes)
     if isinstance(listed, jax.Array | np.ndarray):
         listed = listed.tolist()
     if not isinstance(listed, Sequence) or isinstance(listed, str):
         raise TypeError(f"{what} must be a sequence or dict of numbers, got {sizes!r}.")
     names = (
-        _arguments.task_keys(sizes)
-        if isinstance(sizes, Mapping)
-        else range(len(listed))
+        arguments.task_keys(sizes) if isinstance(sizes, Mapping) else range(len(listed))
     )
     listed = [as_number(f"{what}[{name!r}]", x) for name, x in zip(names, listed)]
     for name, size in zip(names, listed):
-        _arguments.number(f"{what}[{name!r}]", size, minimum=0)
+        arguments.number(f"{what}[{name!r}]", size, minimum=0)
     values = np.array([float(size) for size in listed])
     if not values.any():
         raise ValueError(f"{what} must have an entry above 0, got {sizes!r}.")

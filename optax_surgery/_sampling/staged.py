@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from optax_surgery import _arguments
+from optax_surgery._core import arguments
 from optax_surgery._sampling.mixtures import Powers, Stages
 from optax_surgery._sampling.sampler import TaskSampler
 from optax_surgery._sampling.samplers import Sizes, as_number, read_sizes
@@ -34,7 +34,7 @@ def staged_sampler(
     samplers: dict[int, TaskSampler] = {}
     for key, stage in stage_items(stages):
         name = "A stage's first step"
-        start = _arguments.integer(name, as_number(name, key), minimum=0)
+        start = arguments.integer(name, as_number(name, key), minimum=0)
         if start in samplers:
             raise ValueError(f"Two stages start at step {start}. Keep one.")
         if not isinstance(stage, TaskSampler):

@@ -10,9 +10,9 @@ import pytest
 from sklearn.datasets import load_digits
 
 import optax_surgery as surgery
-from optax_surgery._survey import survey as running
-from optax_surgery._survey.findings import Survey
-from optax_surgery._survey.tally import GROUPS, Tally
+from optax_surgery._diagnostics import survey as running
+from optax_surgery._diagnostics.findings import Survey
+from optax_surgery._diagnostics.tally import GROUPS, Tally
 from tests.helpers import as_matrix, assert_close, random_tree
 
 # The gradient of a linear loss is its data, so a batch is simply the rows.

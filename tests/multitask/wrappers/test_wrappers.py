@@ -12,7 +12,7 @@ import pytest
 
 import optax_surgery as surgery
 from optax_surgery._multitask.lift import stages_of
-from optax_surgery._stacked.geometry import from_gram
+from optax_surgery._rows.geometry import from_gram
 from tests import oracles
 from tests.helpers import aggregate, assert_close, assert_equal, is_finite, random_tree
 

@@ -1,0 +1,156 @@
+"""Maps a function or a backward pass over the rows."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_surgery._autodiff import vmapping
+from optax_surgery._core import arguments, meshes
+from optax_surgery._core.paths import PyTree, refill
+from optax_surgery._rows.dense import take_rows
+
+Function = Callable[..., Any]
+
+
+def count_tasks(losses: Any) -> int:
+    """Each entry of each array is a task, in JAX's order."""
+    rule = "The losses must be a [tasks] array of floats, or a tree of such arrays"
+    if jax.tree_util.all_leaves([losses]) and not jnp.ndim(losses):
+        raise ValueError(f"{rule}, got one scalar. Return each loss, not their sum.")
+    leaves = jax.tree.leaves(losses)
+    count = sum(map(jnp.size, leaves))
+    if not count or any(jnp.result_type(x).kind in "biu" for x in leaves):
+        raise ValueError(
+            f"{rule}, got {jax.tree.map(jax.typeof, losses)}. Set has_aux=True if "
+            "anything else is returned."
+        )
+    return count
+
+
+def cotangent(losses: Any, weights: jax.Array) -> Any:
+    """A cotangent for `losses` that gives each task its weight."""
+    leaves = jax.tree.leaves(losses)
+    ends = itertools.accumulate(map(jnp.size, leaves[:-1]))
+    parts = jnp.split(weights, list(ends)) if leaves[1:] else [weights]
+    parts = [
+        meshes.place_like(part.reshape(jnp.shape(x)).astype(jnp.result_type(x)), x)
+        for part, x in zip(parts, leaves)
+    ]
+    return refill(losses, parts)
+
+
+def pull_back_each(pullback: Function, losses: Any, chunk_size: int | None) -> Any:
+    def pull_back(weights: jax.Array) -> Any:
+        return pullback(cotangent(losses, weights))
+
+    basis = jnp.eye(count_tasks(losses))
+    chunk_size = vmapping.chunk_size_for(pull_back, basis[0], chunk_size=chunk_size)
+    with vmapping.blamed(lambda: pull_back(basis[0]), chunk_size):
+        return map_each(pull_back, basis, chunk_size)
+
+
+def split_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any
+) -> tuple[list[jax.Array], Function]:
+    """The mapped arrays, rows first, and a function from a row to `(args, kwargs)`."""
+    leaves = jax.tree.leaves((args, kwargs))
+    prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    try:
+        whole = jax.tree.broadcast(prefix, args, is_leaf=lambda axis: axis is None)
+        axes = jax.tree.structure(args).flatten_up_to(whole)  # type: ignore[attr-defined]
+    except ValueError as error:
+        raise ValueError(
+            f"in_axes must be an int, or have an entry for each of the {len(args)} "
+            f"arguments after params, got {in_axes!r}."
+        ) from error
+    axes += [0 if _has_rows(x) else None for x in jax.tree.leaves(kwargs)]
+    mapped = [i for i, axis in enumerate(axes) if axis is not None]
+    shapes = [jnp.shape(leaves[i]) for i in mapped]
+    sizes = {
+        shape[axes[i]] if -len(shape) <= axes[i] < len(shape) else None
+        for i, shape in zip(mapped, shapes)
+    }
+    if len(sizes) != 1 or None in sizes:
+        raise ValueError(
+            "The mapped arguments must have one number of rows, but their shapes are "
+            f"{shapes} with in_axes={in_axes!r}. Map at least one argument, and give "
+            "None in in_axes for each that all rows share; an array passed by keyword "
+            "is always mapped. For dropout, pass a key for each row, from "
+            "jax.random.split."
+        )
+
+    def with_row(row: list[jax.Array]) -> tuple[Any, ...]:
+        values = dict(zip(mapped, row))
+        return refill((args, kwargs), [values.get(i, x) for i, x in enumerate(leaves)])
+
+    return [jnp.moveaxis(leaves[i], axes[i], 0) for i in mapped], with_row
+
+
+def _has_rows(x: Any) -> bool:
+    """A lone key counts, and so is refused, or all rows would get one dropout mask."""
+    if not isinstance(x, jax.Array | np.ndarray):
+        return False
+    return x.ndim > 0 or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def first_row(data: list[jax.Array]) -> list[jax.Array]:
+    return [take_rows(x, jnp.zeros(1, jnp.int32))[0] for x in data]
+
+
+def free_row_axes(params: PyTree, data: jax.Array) -> PyTree:
+    """An Explicit axis can't divide both a gradient's rows and another dimension."""
+    row_axes = meshes.spec(data)[0]
+    if not row_axes:
+        return params
+
+    def free(param: jax.Array) -> jax.Array:
+        spec = [
+            tuple(a for a in axes if a not in row_axes) for axes in meshes.spec(param)
+        ]
+        return meshes.reshard(param, spec)
+
+    return jax.tree.map(free, params)
+
+
+def map_each(fn: Function, rows: PyTree, chunk_size: int | None) -> Any:
+    return map_rows(lambda row: (fn(row), None), rows, chunk_size)[0]
+
+
+def map_rows(fn: Function, rows: PyTree, chunk_size: int | None) -> Any:
+    """Maps `fn(row) -> (stacked, common)`, where `common` is the same for all rows."""
+    if chunk_size is None:
+        return jax.vmap(fn, out_axes=(0, None))(rows)
+    rows = jax.tree.map(lambda x: meshes.gather_rows(x, ()), rows)
+    count = len(jax.tree.leaves(rows)[0])
+    if not arguments.is_tracing():
+        return _map_eagerly(fn, rows, count, chunk_size)
+    batch_size = None if chunk_size == 1 else chunk_size
+    has_common = False
+
+    def stacked_only(row: PyTree) -> PyTree:
+        nonlocal has_common
+        stacked, common = fn(row)
+        has_common = bool(jax.tree.leaves(common))
+        return stacked
+
+    stacked = lax.map(stacked_only, rows, batch_size=batch_size)
+    return stacked, fn(jax.tree.map(lambda x: x[0], rows))[1] if has_common else None
+
+
+def _map_eagerly(fn: Function, rows: PyTree, count: int, chunk_size: int) -> Any:
+    """Outside `jit`, `lax.map` would compile `fn` again at every call."""
+
+    def run_chunk(start: int) -> Any:
+        if chunk_size > 1:
+            chunk = jax.tree.map(lambda x: x[start : start + chunk_size], rows)
+            return map_rows(fn, chunk, None)
+        stacked, common = fn(jax.tree.map(lambda x: x[start], rows))
+        return jax.tree.map(lambda x: jnp.expand_dims(x, 0), stacked), common
+
+    chunks, common = zip(*map(run_chunk, range(0, count, chunk_size)))
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *chunks), common[0]

@@ -1,0 +1,200 @@
+"""Takes the NNX modules in a call apart, so that JAX sees a pure function.
+
+A pytree would do for a module's parameters. But JAX hands a function copies, so what
+that does to random streams and statistics must be carried back to the caller's module.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from optax_surgery._core.boxes import is_hijax, is_ref, is_variable, loaded_nnx
+from optax_surgery._core.paths import PyTree
+
+# Variables and bare arrays by path. A path starts with its object's number in the call.
+Values = dict[tuple[Any, ...], Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Stands for an object among the arguments, with its state if that is mapped."""
+
+    number: int = dataclasses.field(metadata={"static": True})
+    state: PyTree = None
+
+
+def is_slot(node: Any) -> bool:
+    return isinstance(node, Slot)
+
+
+def is_object(node: Any) -> bool:
+    """A module, `Rngs`, variable or `State`."""
+    nnx = loaded_nnx()
+    return isinstance(node, nnx.Pytree | nnx.State) or is_variable(node)
+
+
+def _is_mutable(node: Any) -> bool:
+    """A `State` is data, which its user merges, unless JAX can't open it."""
+    if isinstance(node, loaded_nnx().State):
+        return any(map(is_hijax, jax.tree.leaves(node)))
+    return is_object(node)
+
+
+def _objects(tree: PyTree) -> list[Any]:
+    return list(filter(_is_mutable, jax.tree.leaves(tree, is_leaf=is_object)))
+
+
+def has_objects(tree: PyTree) -> bool:
+    return loaded_nnx() is not None and bool(_objects(tree))
+
+
+def flat(tree: PyTree) -> Values:
+    nnx = loaded_nnx()
+    return dict(nnx.to_flat_state(nnx.state(tree, graph=True)))
+
+
+def nested(values: Values) -> PyTree:
+    return loaded_nnx().from_flat_state(values)
+
+
+class Modules:
+    """The NNX objects in one call, as they were when it was made.
+
+    Attributes:
+      params: What to differentiate. As with `nnx.grad`, a module has become a `State`
+        of its `Param`s, unless the modules hold nothing else.
+      others: The other arguments, with an empty `Slot` for each object.
+      values: What the objects hold, as ordinary variables.
+      plain: The numbers of the objects that hold parameters alone.
+    """
+
+    def __init__(self, params: PyTree, others: PyTree) -> None:
+        nnx = loaded_nnx()
+        own = dict(enumerate(_objects(params)))
+        rest = dict(enumerate(_objects(others), len(own)))
+        self._objects, self._originals = own | rest, flat(own) | flat(rest)
+        _check_apart(flat(own), flat(rest))
+        copies = _copy(own) | _copy(rest)
+        self._graph = nnx.graphdef(copies, graph=True)
+        self.values = flat(copies)
+        self.plain = set(filter(self._is_plain, self._objects))
+
+        def differentiated(number: int) -> PyTree:
+            if self.plain >= own.keys() or not isinstance(own[number], nnx.Pytree):
+                return copies[number]
+            return nnx.filter_state(self.state_of(number), nnx.Param)
+
+        self._leaves, self._structure = jax.tree.flatten(params, is_leaf=is_object)
+        self._places = [i for i, x in enumerate(self._leaves) if _is_mutable(x)]
+        self.params = _replace(params, map(differentiated, own))
+        self.others = _replace(others, map(Slot, rest))
+        if own and not jax.tree.leaves(self.params):
+            raise TypeError(
+                "params holds no nnx.Param to differentiate. For variables of another "
+                "type, pass a State from nnx.split, and merge it inside the function."
+            )
+
+    def _is_plain(self, number: int) -> bool:
+        """Whether the object is no more than a pytree of parameters."""
+        node = self._objects[number]
+        held = [x for path, x in self._originals.items() if path[0] == number]
+        if jax.tree_util.all_leaves([node]) or any(
+            is_hijax(x) or is_ref(x) for x in held
+        ):
+            return False
+        is_untied = len(jax.tree.leaves(node)) == len(jax.tree.leaves(held))
+        return is_untied and (
+            all(isinstance(x, loaded_nnx().Param) for x in held)
+            or not any(map(is_variable, held))
+        )
+
+    @property
+    def are_plain(self) -> bool:
+        return len(self.plain) == len(self._objects)
+
+    def is_differentiated(self, path: tuple[Any, ...]) -> bool:
+        is_param = isinstance(self.values.get(path), loaded_nnx().Param)
+        return is_param and path[0] < len(self._places)
+
+    def state_of(self, number: int) -> PyTree:
+        values = {path[1:]: x for path, x in self.values.items() if path[0] == number}
+        return values[()] if () in values else nested(values)
+
+    def run(
+        self,
+        fun: Callable[..., Any],
+        values: Values,
+        params: PyTree,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> tuple[Any, Values]:
+        """Calls `fun` on new objects that hold `values`. Also returns what it set."""
+        leaves = self._structure.flatten_up_to(params)  # type: ignore[attr-defined]
+        given = {number: leaves[i] for number, i in enumerate(self._places)}
+        for slot in filter(is_slot, jax.tree.leaves((args, kwargs), is_leaf=is_slot)):
+            given[slot.number] = slot.state
+        values = self.values | values | flat(given)
+        # NNX refuses to set a variable that was made outside the current trace.
+        fresh = jax.tree.map(lambda x: x, nested(values))
+        objects = loaded_nnx().merge(self._graph, fresh)
+
+        for number, i in enumerate(self._places):
+            leaves[i] = objects[number]
+        args, kwargs = jax.tree.map(
+            lambda x: objects[x.number] if is_slot(x) else x,
+            (args, kwargs),
+            is_leaf=is_slot,
+        )
+        result = fun(jax.tree.unflatten(self._structure, leaves), *args, **kwargs)
+
+        def is_set(path: tuple[Any, ...], new: Any) -> bool:
+            if path not in values:
+                return True
+            before, after = (map(id, jax.tree.leaves(x)) for x in (values[path], new))
+            return path[0] not in self.plain and list(before) != list(after)
+
+        return result, {path: x for path, x in flat(objects).items() if is_set(path, x)}
+
+    def write(self, changes: Values) -> None:
+        """Sets them in the caller's objects."""
+        added = {}
+        for path, new in changes.items():
+            old: Any = self._originals.get(path)
+            if not is_variable(old):
+                added[path] = new
+            elif is_ref(old):
+                old.get_raw_value()[...] = new.get_raw_value()
+            else:
+                old.set_raw_value(new.get_raw_value())
+        if added:
+            loaded_nnx().update(self._objects, nested(added))
+
+
+def _replace(tree: PyTree, replacements: Any) -> PyTree:
+    return jax.tree.map(
+        lambda x: next(replacements) if _is_mutable(x) else x, tree, is_leaf=is_object
+    )
+
+
+def _copy(objects: dict[int, Any]) -> dict[int, Any]:
+    nnx = loaded_nnx()
+    ordinary = nnx.with_vars(objects, hijax=False, ref=False, allow_duplicates=True)
+    return nnx.clone(ordinary, graph=True)
+
+
+def _check_apart(own: Values, rest: Values) -> None:
+    """A parameter that is in both is a constant among the other arguments."""
+    known = set(map(id, own.values()))
+    for path, x in rest.items():
+        if id(x) in known and is_variable(x) and not isinstance(x, loaded_nnx().Param):
+            raise ValueError(
+                f"The variable {describe_variable(path)} is both in params and in "
+                "another argument. Pass it once, or pass nnx.clone of that argument."
+            )
+
+
+def describe_variable(path: tuple[Any, ...]) -> str:
+    return repr("/".join(map(str, path[1:]))) if path[1:] else "passed alone"

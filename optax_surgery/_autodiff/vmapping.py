@@ -1,0 +1,53 @@
+"""What to do about a function that `vmap` refuses, gets wrong, or makes wasteful."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from optax_surgery._core.paths import PyTree
+from optax_surgery._jaxpr import inspection
+
+Function = Callable[..., Any]
+
+
+def chunk_size_for(
+    fn: Function, *args: PyTree, chunk_size: int | None, is_example: bool = False
+) -> int | None:
+    """1 in place of `chunk_size`, if `vmap` would break an operation in `fn`."""
+    if chunk_size == 1 and not is_example:
+        return 1
+    found = inspection.contents_if_traceable(fn, *args)
+    if found and is_example and found.divides_length_1:
+        warnings.warn(
+            "fun sees one row, but divides an axis of length 1 over devices, as when a "
+            "model's constraint on its batch axis meets x[None]. Every device then "
+            "computes every row. Leave the model batched: give each row a whole batch, "
+            "with value_and_example_grads(fun, lazy=True, chunk_size=1), and use "
+            "gradient_balancer.",
+            stacklevel=2,
+        )
+    return 1 if found and found.resists_vmap else chunk_size
+
+
+@contextlib.contextmanager
+def blamed(one_row: Callable[[], Any], chunk_size: int | None) -> Iterator[None]:
+    """Names the remedy for an error that `one_row`, with no `vmap`, doesn't raise."""
+    try:
+        yield
+    except Exception as error:
+        if chunk_size == 1 or not _traces(one_row):
+            raise
+        raise NotImplementedError(
+            "The rows can't be taken together under vmap, though one alone can. Pass "
+            f"chunk_size=1, which uses no vmap. JAX said: {error}"
+        ) from error
+
+
+def _traces(fn: Callable[[], Any]) -> bool:
+    with contextlib.suppress(Exception):
+        jax.eval_shape(fn)
+        return True
+    return False

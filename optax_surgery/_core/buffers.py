@@ -1,0 +1,59 @@
+"""Arrays for an optimizer's state, placed on the devices as their models are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from optax_surgery._core import arguments, meshes
+from optax_surgery._core.boxes import boxed_rows, is_box, unboxed, with_row_axis
+from optax_surgery._core.numerics import wide
+from optax_surgery._core.paths import PyTree
+from optax_surgery._core.transformation import is_empty
+
+
+def zeros_like(tree: PyTree) -> PyTree:
+    return jax.tree.map(meshes.zeros_like, tree)
+
+
+def zero_sums(tree: PyTree) -> PyTree:
+    """Zeros like `tree`, in at least float32."""
+    return jax.tree.map(lambda x: meshes.zeros_like(x, wide(jnp.result_type(x))), tree)
+
+
+def stacked_zeros(
+    params: PyTree, rows: int, dtype_of: Callable[[Any], jnp.dtype], all_boxes: bool
+) -> PyTree:
+    """Zeros of shape `[rows, *param.shape]`, with each row sharded as `params` is."""
+
+    def stack(param: Any) -> jax.Array:
+        zeros = meshes.zeros_like(param, dtype_of(param))
+        stacked = jnp.broadcast_to(zeros, (rows, *zeros.shape))
+        if arguments.is_traced(zeros) or not isinstance(zeros.sharding, NamedSharding):
+            return stacked
+        return jax.device_put(stacked, with_row_axis(zeros.sharding))
+
+    if is_empty(params):
+        return jnp.zeros(())
+    return jax.tree.map(
+        lambda x: boxed_rows(x, stack(unboxed(x)), all_boxes), params, is_leaf=is_box
+    )
+
+
+def place_like(tree: PyTree, like: PyTree) -> PyTree:
+    """Gives `tree` the shardings of `like`. It may hold typed keys."""
+    return jax.tree.map(meshes.place_like, tree, like)
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    """Gives `tree` the dtypes and shardings of `like`."""
+    return jax.tree.map(
+        lambda new, old: meshes.place_like(new.astype(old.dtype), old), tree, like
+    )
+
+
+def add(total: PyTree, tree: PyTree) -> PyTree:
+    """Adds, keeping the dtypes and shardings of `total`."""
+    return jax.tree.map(jnp.add, total, cast_like(tree, total))

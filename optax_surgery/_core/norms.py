@@ -1,0 +1,61 @@
+"""The norms of ordinary arrays, at any scale and on any mesh."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_surgery._core import meshes
+from optax_surgery._core.numerics import along, real_dtype
+from optax_surgery._core.scaling import rescued, rescued_at_once
+
+# Under this size, a copy or a second pass costs less than a kernel or a branch.
+_SMALL_SIZE = 2**14
+
+Axes = tuple[int, ...]
+
+
+@jax.jit(static_argnums=1)
+def vector_norms(vectors: list[list[jax.Array]], kept: int | Axes) -> list[jax.Array]:
+    """Of vectors shaped alike: over each one's arrays, and all axes but the `kept`.
+
+    An int keeps that many leading axes.
+    """
+    kept = tuple(range(kept)) if isinstance(kept, int) else kept
+    if sum(x.size for x in vectors[0]) > _SMALL_SIZE:
+        return [_norm(arrays, kept, small=False) for arrays in vectors]
+    placed = ([meshes.place_like(x, xs[0]) for x in xs] for xs in zip(*vectors))
+    kept = (0, *(axis + 1 for axis in kept))
+    return list(_norm(list(map(jnp.stack, placed)), kept, small=True))
+
+
+def _norm(arrays: list[jax.Array], kept: Axes, small: bool) -> jax.Array:
+    dtype = real_dtype(arrays)
+
+    def squares(factor: jax.Array | None) -> jax.Array:
+        sums = [_sum_squares(x, factor, kept, dtype) for x in arrays]
+        return functools.reduce(jnp.add, sums)
+
+    # A CPU makes a pass for each sum, and a GPU waits for the host at each branch.
+    total, factor = lax.platform_dependent(
+        cpu=lambda: rescued(squares, lambda total: total, always=small),
+        default=lambda: rescued_at_once(squares),
+    )
+    return jnp.sqrt(total) / factor
+
+
+def sum_within_rows(x: jax.Array) -> jax.Array:
+    """Sums over the other axes, and over the devices that hold parts of them."""
+    return meshes.psum(jnp.sum(x, axis=range(1, x.ndim)))
+
+
+@jax.jit(static_argnums=(2, 3))
+def _sum_squares(
+    x: jax.Array, factor: jax.Array | None, kept: Axes, dtype: jnp.dtype
+) -> jax.Array:
+    x = x.astype(jnp.promote_types(x.dtype, dtype))
+    if factor is not None:
+        x = x * (along(factor, x, kept) if factor.ndim else factor)
+    others = [axis for axis in range(x.ndim) if axis not in kept]
+    return meshes.psum(jnp.sum((x * x.conj()).real, axis=others))

@@ -1,0 +1,103 @@
+"""Random keys. State holds raw Threefry data, which every serialiser can write."""
+
+import numbers
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_surgery._core import meshes
+from optax_surgery._core.numerics import softmax
+
+Key = int | jax.Array
+
+_IMPLEMENTATION = "threefry2x32"
+
+
+def check(key: Key) -> None:
+    if isinstance(key, numbers.Integral) and not isinstance(key, bool):
+        # Outside this range a seed's key depends on whether x64 is on.
+        if not 0 <= int(key) < 2**32:
+            raise ValueError(f"An int key must lie in [0, 2**32), got {key}.")
+        return
+    if isinstance(key, jax.Array | np.ndarray):
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            if key.shape == ():
+                return
+        elif (key.shape == () and jnp.issubdtype(key.dtype, jnp.integer)) or (
+            key.shape in ((2,), (4,)) and key.dtype == jnp.uint32
+        ):
+            return
+    raise TypeError(
+        "key must be an int, one jax.random.key or one jax.random.PRNGKey, "
+        f"got {key!r}."
+    )
+
+
+def data(key: Key) -> jax.Array:
+    """Raw data in a fresh buffer, so that donating it leaves the caller's key alone."""
+    check(key)
+    if isinstance(key, numbers.Integral):
+        return jnp.array([0, int(key)], jnp.uint32)
+    array = jnp.asarray(key)
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    if array.shape == ():
+        return jnp.array([0, array.astype(jnp.uint32)], jnp.uint32)
+    if array.shape == (2,):
+        return jnp.array(array, copy=True)
+    return jax.random.bits(jax.random.wrap_key_data(array, impl="rbg"), (2,), "uint32")
+
+
+def typed(key_data: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(key_data, impl=_IMPLEMENTATION)
+
+
+def advance(key_data: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the raw data to keep and a typed key to use."""
+    kept, used = jax.random.split(typed(key_data))
+    return jax.random.key_data(kept), used
+
+
+def warn_if_ignored(state: Any, extra_args: Mapping[str, Any]) -> None:
+    """Not an error, since the key may be meant for another link of the chain."""
+    given = [x for x in ("key", "rng", "rngs", "seed") if extra_args.get(x) is not None]
+    if given and any(map(_draws, jax.tree.leaves(state, is_leaf=_draws))):
+        warnings.warn(
+            f"The aggregator ignores {given[0]}= in update, and draws from the key in "
+            "its state. Give the key when you build it, as in pcgrad(3, key=key), "
+            "which may be inside jit or vmap.",
+            stacklevel=2,
+        )
+
+
+def _draws(node: Any) -> bool:
+    """Whether this is one of our own states with a key. A user's may read `key=`."""
+    is_ours = type(node).__module__.startswith("optax_surgery.")
+    return is_ours and "key" in getattr(node, "_fields", ())
+
+
+def uniform_like(key: jax.Array, like: jax.Array) -> jax.Array:
+    """Float32 draws, placed as `like` is. In `shard_map`, each part draws its own."""
+    if axes := meshes.varying(like):
+        key = jax.random.fold_in(key, lax.axis_index(axes))
+    where = meshes.sharding(like, meshes.spec(like))
+    return jax.random.uniform(key, like.shape, jnp.float32, out_sharding=where)
+
+
+def ranks(live: jax.Array) -> jax.Array:
+    """Each row's index among the live rows.
+
+    Indexing draws by rank gives the live rows the draws that they would get alone.
+    """
+    return jnp.maximum(jnp.cumsum(live, dtype=jnp.int32) - 1, 0)
+
+
+def softmax_weights(key: jax.Array, live: jax.Array) -> jax.Array:
+    """The softmax, over the live rows, of standard normal draws."""
+    draws = jax.random.normal(key, live.shape, jnp.float32)[ranks(live)]
+    return softmax(draws, live)

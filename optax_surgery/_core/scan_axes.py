@@ -1,0 +1,67 @@
+"""Leaves that stack their layers along an axis, as a scan over layers makes them."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from optax_surgery._core import meshes
+from optax_surgery._core.paths import PyTree, describe, option_per_leaf
+
+ScanAxis: TypeAlias = PyTree | Callable[[PyTree], PyTree]
+
+
+def check(scan_axis: ScanAxis) -> None:
+    if isinstance(scan_axis, jax.Array):
+        raise TypeError(
+            f"scan_axis must be a Python int, got {scan_axis!r}. Under "
+            "optax.inject_hyperparams, put 'scan_axis' in static_args."
+        )
+
+
+def per_leaf(scan_axis: ScanAxis, params: PyTree) -> list[int | None]:
+    """Each leaf's axis, counted from the front, or None if it isn't stacked."""
+    given = option_per_leaf("scan_axis", scan_axis, params, int, optional=True)
+    axes = []
+    for axis, (path, leaf) in zip(given, jax.tree.leaves_with_path(params)):
+        shape = jnp.shape(leaf)
+        if axis is not None and not (-len(shape) <= axis < len(shape) and shape[axis]):
+            raise ValueError(
+                f"scan_axis is {axis} for {describe(path)}, whose shape {shape} has no "
+                "layers there. Give a tree with None for leaves that aren't stacked."
+            )
+        axes.append(None if axis is None else axis % len(shape))
+    return axes
+
+
+def check_state(layers: tuple[int, ...], held: tuple[int, ...]) -> None:
+    """A sum over the devices of a `shard_map` would mix one's layers with another's."""
+    if layers != held:
+        raise ValueError(
+            f"A leaf has layers of shape {layers}, but its state is for {held}. Make "
+            "the state with the same options and, in shard_map, give each device all "
+            "of the layers."
+        )
+
+
+def replicated(per_layer: jax.Array) -> jax.Array:
+    """Keeps the layers' sharding off a small array that goes into a state."""
+    if not per_layer.ndim:
+        return per_layer
+    return meshes.replicate_leading(per_layer, per_layer.ndim)
+
+
+def unstack(x: jax.Array, axis: int | None) -> Sequence[jax.Array]:
+    """The layers, of which a leaf that isn't stacked has one."""
+    return [x] if axis is None else _unstack(x, axis)
+
+
+@jax.jit(static_argnums=1)
+def _unstack(x: jax.Array, axis: int) -> Sequence[jax.Array]:
+    whole = [() if i == axis else axes for i, axes in enumerate(meshes.spec(x))]
+    return jnp.unstack(meshes.reshard(x, whole), axis=axis)
+
+
+def stack(layers: Sequence[jax.Array], axis: int | None) -> jax.Array:
+    return layers[0] if axis is None else jnp.stack(layers, axis)

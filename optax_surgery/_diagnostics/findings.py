@@ -1,0 +1,206 @@
+"""What a survey found, as arrays and in words."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from optax_surgery._diagnostics.tally import Estimate, standard_errors
+
+SMALL_COSINE = 0.1
+LARGE_RATIO = 2
+_MOST_ROWS, _MOST_COLUMNS, _MOST_LISTED = 20, 5, 6
+
+Pair = tuple[int, int]
+
+
+class Survey:
+    """The result of `survey`. Print it, or pass it to `plots.cosine_matrix`.
+
+    The arrays are NumPy's, and what can't be told is NaN.
+
+    Attributes:
+      names: The tasks' names, in the order of the rows.
+      norms: The length of each task's true gradient, `[tasks]`.
+      noise: The root mean square length of what one batch adds to it, `[tasks]`.
+      cosines: Between the true gradients, `[tasks, tasks]`.
+      errors: The standard errors of `cosines`.
+    """
+
+    def __init__(
+        self,
+        names: list[str],
+        found: Estimate,
+        count: int,
+        faults: Mapping[int, int],
+        repeats: int = 0,
+    ) -> None:
+        """`faults` has, by task, the first batch whose gradient wasn't finite.
+
+        `repeats` batches had the very gradients of an earlier one.
+        """
+        self.names = names
+        self.norms, self.noise = found.norms, found.noise
+        self.cosines, self.errors = found.cosines, found.errors
+        self._found, self._count, self._faults = found, count, faults
+        self._repeats = repeats
+        # Among many pairs, some would be two errors from the truth by luck.
+        chance = 0.05 / max(math.comb(len(names), 2), 2)
+        fewest = np.minimum.outer(found.batches, found.batches)
+        self._margins = standard_errors(fewest, chance) * self.errors
+
+    def __repr__(self) -> str:
+        topics = self._on_lengths, self._on_noise, self._on_pairs, self._on_unknown
+        sentences = [sentence for topic in topics for sentence in topic()]
+        if self._repeats:
+            sentences.append(
+                f"Beware: {self._repeats:,} of the {self._count:,} batches gave the "
+                "same gradients as an earlier one. If batches repeat, their noise was "
+                "taken for the truth, and none of this holds. Draw each one afresh."
+            )
+        wrapped = (textwrap.fill(x, 88, subsequent_indent="  ") for x in sentences)
+        return "\n".join([*self._table(), "", *wrapped]).replace("\0", " ")
+
+    def _table(self) -> Iterator[str]:
+        tasks = range(len(self.names))
+        columns = tasks[:-1] if len(tasks) <= _MOST_COLUMNS else range(0)
+        header = ["task", "batches", "length", "noise"]
+        rows = [[*header, *(f"cosine with {self.names[j]}" for j in columns)]]
+        for i in tasks[:_MOST_ROWS]:
+            length, most = _figure(self.norms[i]), self._found.most_norms[i]
+            if np.isnan(self.norms[i]) and np.isfinite(most):
+                length = f"< {_figure(most)}"
+            own = [self.names[i], str(self._found.batches[i]), length]
+            cosines = [self._cosine(i, j) if j < i else "" for j in columns]
+            rows.append([*own, _figure(self.noise[i]), *cosines])
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        for name, *cells in rows:
+            figures = map(str.rjust, cells, widths[1:])
+            yield "  ".join([name.ljust(widths[0]), *figures]).rstrip()
+        if len(tasks) > _MOST_ROWS:
+            yield f"and {len(tasks) - _MOST_ROWS} more, in .norms and .noise"
+        if len(tasks) > _MOST_COLUMNS:
+            yield "Each pair is in .cosines and .errors, and in plots.cosine_matrix."
+
+    def _on_lengths(self) -> Iterator[str]:
+        least, most = self._found.least_norms, self._found.most_norms
+        known = np.flatnonzero(most > 0)
+        if len(known) < 2 or not np.any(self.norms > 0):
+            return
+        longest = int(np.nanargmax(self.norms))
+        length = self.norms[longest]
+        sizes = np.where(np.isnan(self.norms), most, self.norms)
+        shorter = [
+            f"{'over ' if np.isnan(self.norms[i]) else ''}"
+            f"{_figure(length / sizes[i], 2)} times {self.names[i]}'s"
+            for i in sorted(known, key=sizes.__getitem__)
+            if length >= LARGE_RATIO * sizes[i] and least[longest] > most[i]
+        ]
+        if shorter:
+            name = self.names[longest]
+            yield f"Lengths differ: {name}'s gradient is {_listed(shorter)}."
+        elif most[known].max() < 2 * LARGE_RATIO * least[known].min():
+            ratio = length / sizes[known].min()
+            yield f"Lengths are alike: the longest is {ratio:.1f} times the shortest."
+        else:
+            yield (
+                "Can't tell whether the lengths differ. About "
+                f"{_round_up(4 * self._count):,} batches would halve the doubt."
+            )
+
+    def _on_noise(self) -> Iterator[str]:
+        """One task's noise can drown another, whatever their true lengths."""
+        norms = np.nan_to_num(self.norms)
+        sizes = np.hypot(norms, self.noise)
+        known = np.flatnonzero(sizes > 0)
+        if len(known) < 2:
+            return
+        least, *_, most = sorted(known, key=sizes.__getitem__)
+        ratio = sizes[most] / sizes[least]
+        if self.noise[most] > norms[most] and ratio >= LARGE_RATIO:
+            yield (
+                f"In one batch, noise included, {self.names[most]}'s gradient is "
+                f"{_figure(ratio, 2)} times {self.names[least]}'s."
+            )
+
+    def _on_pairs(self) -> Iterator[str]:
+        pairs = itertools.combinations(range(len(self.names)), 2)
+        measured = [x for x in pairs if not np.isnan(self._margins[x])]
+        kinds: dict[str, list[Pair]] = {}
+        for pair in sorted(measured, key=lambda x: -abs(self.cosines[x])):
+            cosine, margin = self.cosines[pair], self._margins[pair]
+            if abs(cosine) + margin < SMALL_COSINE:
+                kind = "Unrelated"
+            elif abs(cosine) > margin:
+                kind = "In conflict" if cosine < 0 else "In agreement"
+            else:
+                kind = "Can't tell"
+            kinds.setdefault(kind, []).append(pair)
+        for kind in ("In conflict", "In agreement", "Unrelated", "Can't tell"):
+            if kind not in kinds:
+                continue
+            listed = _listed(
+                [
+                    f"{self.names[i]} with {self.names[j]} ({self._cosine(i, j)})"
+                    for i, j in kinds[kind]
+                ]
+            )
+            if kind == "Can't tell":
+                needed = _round_up(max(map(self._batches_to_tell, kinds[kind])))
+                yield f"Can't tell for {listed}. About {needed:,} batches would."
+            else:
+                yield f"{kind}: {listed}."
+
+    def _batches_to_tell(self, pair: Pair) -> float:
+        """To show the cosine's sign, or else that it is small, with room to spare."""
+        size = abs(self.cosines[pair])
+        wanted = 0.75 * max(size, SMALL_COSINE - size)
+        return self._count * (self._margins[pair] / wanted) ** 2
+
+    def _on_unknown(self) -> Iterator[str]:
+        reasons: dict[str, list[str]] = {}
+        for i in np.flatnonzero(~(self.norms > 0)).tolist():
+            if i in self._faults:
+                reason = f"the gradient isn't finite in batch {self._faults[i]}."
+            elif self.norms[i] == 0:
+                reason = "the gradient is zero in every batch."
+            elif np.isnan(self._found.most_norms[i]):
+                reason = "it takes at least 3 batches with the task; 30 are better."
+            else:
+                reason = (
+                    "the gradient is lost in its noise. About "
+                    f"{_round_up(4 * self._count):,} batches would halve the bound on "
+                    "its length, as would batches four times as large."
+                )
+            reasons.setdefault(reason, []).append(self.names[i])
+        for reason, names in reasons.items():
+            yield f"Can't tell for {_listed(names)}: {reason}"
+
+    def _cosine(self, i: int, j: int) -> str:
+        """With NUL for each space, so that no line ends inside it."""
+        if np.isnan(self.errors[i, j]):
+            return "?"
+        return f"{self.cosines[i, j]:+z.2f}\0±\0{max(self.errors[i, j], 0.01):.2f}"
+
+
+def unsure(survey: Survey) -> np.ndarray:
+    """Where the sign of a cosine can't be told."""
+    return ~(np.abs(survey.cosines) > survey._margins)
+
+
+def _figure(value: float, digits: int = 3) -> str:
+    return "?" if np.isnan(value) else f"{float(f'{value:.{digits}g}'):g}"
+
+
+def _round_up(count: float) -> int:
+    unit = 10 ** max(len(str(int(count))) - 2, 1)
+    return math.ceil(count / unit) * unit
+
+
+def _listed(items: Sequence[str]) -> str:
+    if len(items) > _MOST_LISTED:
+        items = [*items[: _MOST_LISTED - 1], f"{len(items) - _MOST_LISTED + 1} more"]
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last

@@ -1,0 +1,209 @@
+"""Diagnostics from an optimizer's state, as named scalars."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide, nan_where
+from optax_surgery._core.paths import PyTree, bare_leaves, names
+from optax_surgery._rows.geometry import TaskStats
+
+_COUNTS = ("steps_at_floor", "steps_at_ceiling")
+_TASK_FIELDS = ("task_weights", "task_norms", "task_cosines", *_COUNTS)
+_FIELDS = (*_TASK_FIELDS, "magnitude_norms", "direction_norms")
+
+_LOGGED_FIELDS = (*_TASK_FIELDS, "graft_ratio")
+
+Name = tuple[str, ...]
+
+
+class LoggedName(NamedTuple):
+    """The parts of a key that `metrics` returns."""
+
+    place: Name
+    field: str
+    rest: Name
+
+
+def metrics(
+    opt_state: PyTree, *, task_names: Any = None, summary: bool = False
+) -> dict[str, Any]:
+    """The last step's diagnostics as a flat dict of scalars, for a logger.
+
+    The keys are `task_weights/<task>`, `task_norms/<task>`,
+    `task_cosines/<task>/<other>`, `steps_at_floor/<task>`, `steps_at_ceiling/<task>`
+    and `graft_ratio/<leaf>`. Under `per_leaf`, the leaf's path comes last, and then any
+    layer's index. If the state holds a field twice, its keys start with its place in
+    the state. The values are Python floats or, under `jit`, scalar arrays.
+
+    Args:
+      opt_state: Any tree that holds the state of an aggregator, a graft or a balancer;
+        or else the result of `task_stats`.
+      task_names: A name for each row, or the tree of losses, whose paths are then the
+        names. The default is the row's index. A list is used in its own order, while
+        dict keys are sorted.
+      summary: In place of each pair's cosine, give `task_cosines/mean`, `/min`,
+        `/conflicts` (the share of pairs under 0) and `/alignment`, which is
+        `2 |mean of the unit rows|^2 - 1`. They leave out masked and zero rows, and are
+        NaN if that leaves no pair.
+
+    Examples:
+      >>> tx, grads = surgery.ppcgrad(2), jnp.array([[2.0, 0.0], [-1.0, 0.0]])
+      >>> _, state = tx.update(grads, tx.init(grads[0]))
+      >>> logged = surgery.metrics(state, task_names=["depth", "edges"])
+      >>> logged["task_norms/depth"], logged["task_cosines/depth/edges"]
+      (2.0, -1.0)
+    """
+    fields = read_fields(opt_state) or read_fields(_as_state(opt_state))
+    if not fields:
+        raise ValueError(
+            "opt_state holds no diagnostics. Pass the state of an optimizer with a "
+            "multi-task aggregator or a graft in it, or of a loss balancer, or the "
+            "result of task_stats."
+        )
+    scalars = {}
+    for (owner, field), arrays in fields.items():
+        prefix = owner if sum(other == field for _, other in fields) > 1 else ()
+        if field in _TASK_FIELDS:
+            entries = _by_task(field, arrays, task_names, summary)
+        elif field == "magnitude_norms":
+            entries = _by_layer(graft_ratios(arrays, fields[owner, "direction_norms"]))
+        else:
+            continue
+        for name, value in entries:
+            key = "/".join((*prefix, *name))
+            scalars[key] = value if arguments.is_traced(value) else float(value)
+    return scalars
+
+
+def split_name(key: str) -> LoggedName | None:
+    """The first field counts: what follows is a name, and may hold anything."""
+    parts = tuple(key.split("/"))
+    for i, part in enumerate(parts[:-1]):
+        if part in _LOGGED_FIELDS:
+            return LoggedName(parts[:i], part, parts[i + 1 :])
+    return None
+
+
+def read_fields(opt_state: PyTree) -> dict[tuple[Name, str], dict[Name, Any]]:
+    """Maps `(place in the state, field)` to that field's arrays by leaf."""
+    fields: dict[tuple[Name, str], dict[Name, Any]] = {}
+    for path, array in bare_leaves(opt_state):
+        for i, key in enumerate(path):
+            if isinstance(key, GetAttrKey) and key.name in _FIELDS:
+                arrays = fields.setdefault((names(path[:i]), key.name), {})
+                arrays[names(path[i + 1 :])] = array
+                break
+    # One transfer for the lot; slicing on the device would dispatch once per scalar.
+    traced = any(map(arguments.is_traced, jax.tree.leaves(fields)))
+    held = fields.values() if traced else jax.device_get(list(fields.values()))
+    return {key: dict(_layers_as_leaves(key[1], x)) for key, x in zip(fields, held)}
+
+
+def _layers_as_leaves(field: str, arrays: dict[Name, Any]) -> Iterator[Any]:
+    """`per_leaf` gives a leaf that stacks layers one more axis, in front."""
+    rank = 2 if field == "task_cosines" else 1
+    for leaf, array in arrays.items():
+        if leaf and field in _TASK_FIELDS and jnp.ndim(array) == rank + 1:
+            yield from (((*leaf, str(i)), x) for i, x in enumerate(array))
+        else:
+            yield leaf, array
+
+
+def graft_ratios(magnitudes: dict[Name, Any], directions: dict[Name, Any]) -> Any:
+    ratios = {name: divide(magnitudes[name], directions[name]) for name in magnitudes}
+    traced = any(map(arguments.is_traced, ratios.values()))
+    return ratios if traced else jax.device_get(ratios)
+
+
+def name_tasks(task_names: Any, count: int) -> list[str]:
+    if task_names is None:
+        return list(map(str, range(count)))
+    if isinstance(task_names, Mapping) and len(task_names) == count:
+        task_names = arguments.task_keys(task_names)
+    elif isinstance(task_names, Mapping) or _holds_losses(task_names):
+        task_names = [
+            "/".join((*names(path), *map(str, index)))
+            for path, leaf in jax.tree.leaves_with_path(task_names)
+            for index in np.ndindex(np.shape(leaf))
+        ]
+    if isinstance(task_names, str | set) or not isinstance(task_names, Iterable):
+        raise TypeError(f"task_names must be a sequence or dict, got {task_names!r}.")
+    labels = list(map(str, task_names))
+    if len(labels) != count or len(set(labels)) != count:
+        raise ValueError(f"task_names must be {count} different names, got {labels}.")
+    return labels
+
+
+def _holds_losses(tree: Any) -> bool:
+    """Flat floats that are known, such as noise levels, are names instead."""
+    leaves = jax.tree.leaves(tree)
+    dtypes = (getattr(x, "dtype", type(x)) for x in leaves)
+    if not leaves or not all(jnp.issubdtype(x, jnp.floating) for x in dtypes):
+        return False
+    if leaves[0] is tree:
+        return np.ndim(tree) > 1 or arguments.is_traced(tree)
+    return any(isinstance(x, jax.Array | np.ndarray | Mapping) for x in tree)
+
+
+def _by_task(
+    field: str, arrays: dict[Name, Any], task_names: Any, summary: bool
+) -> Iterator[Any]:
+    rank = 2 if field == "task_cosines" else 1
+    for leaf, array in arrays.items():
+        if jnp.ndim(array) != rank:
+            raise ValueError(
+                f"metrics takes one step's state, but {field} has shape {array.shape}. "
+                "Call it inside the scan or vmap, or index the state first."
+            )
+        labels = name_tasks(task_names, len(array))
+        if summary and rank == 2:
+            for name, value in _summarize(array).items():
+                yield (field, name, *leaf), value
+            continue
+        for index in itertools.combinations(range(len(array)), rank):
+            yield (field, *(labels[i] for i in index), *leaf), array[index]
+
+
+def _summarize(cosines: Any) -> dict[str, Any]:
+    xp: Any = jnp if arguments.is_traced(cosines) else np
+    present = xp.diag(cosines) != 0  # a row that isn't finite has NaN there
+    pairs = present[:, None] & present[None, :] & ~xp.eye(len(present), dtype=bool)
+    size, count = (
+        xp.maximum(x.sum(), 1).astype(cosines.dtype) for x in (present, pairs)
+    )
+    values = {
+        "mean": cosines.sum(where=pairs) / count,
+        "min": cosines.min(where=pairs, initial=1),
+        "conflicts": xp.heaviside(-cosines, 0).sum(where=pairs) / count,
+        "alignment": 2 * cosines.sum() / size**2 - 1,
+    }
+    choose: Any = (
+        nan_where if xp is jnp else lambda undefined, x: np.nan if undefined else x
+    )
+    return {name: choose(~pairs.any(), x) for name, x in values.items()}
+
+
+class _Probe(NamedTuple):
+    task_norms: jax.Array
+    task_cosines: jax.Array
+
+
+def _as_state(tree: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda x: _Probe(*x) if isinstance(x, TaskStats) else x,
+        tree,
+        is_leaf=lambda x: isinstance(x, TaskStats),
+    )
+
+
+def _by_layer(ratios: dict[Name, Any]) -> Iterator[Any]:
+    for leaf, array in ratios.items():
+        for index in np.ndindex(array.shape):
+            yield ("graft_ratio", *leaf, *map(str, index)), array[index]

@@ -1,0 +1,189 @@
+"""Runs a gradient function over some batches, and keeps a sketch of each row."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_surgery._autodiff.modules import has_objects
+from optax_surgery._core import arguments, meshes, prng
+from optax_surgery._core.boxes import loaded_nnx
+from optax_surgery._core.numerics import promoting
+from optax_surgery._core.paths import PyTree
+from optax_surgery._diagnostics.findings import Survey
+from optax_surgery._diagnostics.metrics import name_tasks
+from optax_surgery._diagnostics.tally import Tally
+from optax_surgery._kernels.count_sketch import sketch_rows
+from optax_surgery._rows.reading import read_mask, read_rows
+
+_FIRST_WAIT, _LONGEST_WAIT = 2.0, 30.0  # seconds between lines of progress
+
+
+def survey(
+    value_and_grads: Callable[..., Any],
+    params: PyTree,
+    batches: Iterable[Any],
+    *,
+    sketch_size: int = 2**16,
+    task_names: Any = None,
+) -> Survey:
+    """Each task's true gradient length and noise, and each pair's cosine, with errors.
+
+    One batch's gradients are mostly noise, which makes every length too long and every
+    cosine too small, however many such readings are averaged. This multiplies only
+    gradients from different batches, whose noise is independent. So the batches must
+    be drawn independently, and share no examples. Within a batch, the tasks may.
+
+    It compiles `value_and_grads` itself, and can't be called under `jit`. A long run
+    reports its progress on stderr.
+
+    Args:
+      value_and_grads: What `value_and_task_grads`, `value_and_example_grads` or
+        `value_and_mixed_grads` made, or a function with the same kind of result. A task
+        is absent from a batch where its `row_counts` is 0. Those may also be the
+        auxiliary value, as `task_means` returns them.
+      params: Where to measure. An NNX module is left as it was.
+      batches: Some dozens. A plain tuple gives `value_and_grads(params, *batch)`. Any
+        other batch, such as a dict or a named tuple, is one argument.
+      sketch_size: Each row is cut down to this many numbers, which adds an error of
+        about `1 / sqrt(sketch_size)`. The host holds up to 256 bytes for each number
+        and task, whatever the model's size.
+      task_names: As for `metrics`. By default they come from the tree of losses.
+
+    Returns:
+      An object that prints as a table and a few sentences. It has `names`, and NumPy
+      arrays: the true gradients' `norms` and `cosines`, the cosines' standard `errors`,
+      and `noise`, the root mean square length of what one batch adds to each gradient.
+      What can't be told is NaN.
+
+    Examples:
+      >>> losses = lambda w, x: {"down": w @ (x[0] + 1), "up": w @ (x[1] - 1)}
+      >>> batches = 5 * jax.random.normal(jax.random.key(0), (100, 2, 1000))
+      >>> f = surgery.value_and_task_grads(losses)
+      >>> found = surgery.survey(f, jnp.zeros(1000), batches)
+      >>> found.names, found.cosines.round(1).tolist()
+      (['down', 'up'], [[1.0, -1.0], [-1.0, 1.0]])
+    """
+    size = arguments.integer("sketch_size", sketch_size)
+    _check_arguments(value_and_grads, batches)
+    names: list[str] = []
+
+    def measure(params: PyTree, *batch: Any) -> tuple[jax.Array, ...]:
+        losses, *arrays = _read(value_and_grads(params, *batch), size)
+        own = _names(losses, task_names, len(arrays[0]))
+        if names and own != names:
+            raise ValueError(
+                f"One batch has the tasks {names}, and another {own}. Give every batch "
+                "the same tasks, and mark an absent one by row_counts."
+            )
+        names[:] = own
+        return tuple(
+            meshes.replicate_leading(meshes.replicate(x), x.ndim) for x in arrays
+        )
+
+    compiled: Callable[..., Any] = jax.jit(measure)
+    if has_objects(params):  # so that each batch draws its own dropout masks
+        compiled, params = loaded_nnx().jit(measure), loaded_nnx().clone(params)
+
+    tally, faults, hashes = Tally(), dict[int, int](), list[int]()
+    for batch in _with_progress(batches):
+        args = batch if type(batch) is tuple else (batch,)
+        try:
+            sketches, present = jax.device_get(compiled(params, *args))
+        except TypeError as error:
+            error.add_note(
+                f"survey passed params and {len(args)} more. It spreads a batch "
+                "over the arguments if it is a plain tuple, and not otherwise."
+            )
+            raise
+        if sketches.any():
+            hashes.append(hash(sketches.tobytes()))
+        broken = present & ~np.isfinite(sketches).all(axis=1)
+        faults = dict.fromkeys(np.flatnonzero(broken).tolist(), tally.count) | faults
+        tally.add(np.where(broken[:, None], np.nan, sketches), present)
+    if tally.count < 2:
+        raise ValueError(
+            f"survey compares different batches, but batches gave {tally.count}. Pass "
+            "some dozens, from an iterator that isn't used up. Without noise, use "
+            "task_stats on one."
+        )
+    repeats = len(hashes) - len(set(hashes))
+    return Survey(names, tally.estimate(), tally.count, faults, repeats)
+
+
+def _check_arguments(value_and_grads: Any, batches: Any) -> None:
+    if not callable(value_and_grads):
+        raise TypeError(
+            f"value_and_grads must be a function, got {type(value_and_grads)}. Pass "
+            "value_and_task_grads(task_losses), without calling it."
+        )
+    if isinstance(batches, Mapping | str) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"batches must be a list or an iterator of batches, got a "
+            f"{type(batches).__name__}. For a dict of stacked arrays, pass a list with "
+            "a dict for each batch."
+        )
+    if arguments.is_tracing():
+        raise TypeError("survey runs its own loop on the host. Call it outside jit.")
+
+
+@promoting
+def _read(result: Any, size: int) -> tuple[PyTree, jax.Array, jax.Array]:
+    """The losses, the rows' sketches, and which tasks are present."""
+    if not isinstance(result, tuple) or len(result) not in (2, 3):
+        raise TypeError(
+            "value_and_grads must return (losses, grads) or (losses, grads, "
+            f"row_counts), got a {type(result).__name__}. Make it with "
+            "value_and_task_grads, value_and_example_grads or value_and_mixed_grads."
+        )
+    losses, grads, *counts = result
+    rows, aux = read_rows(grads), None
+    if type(losses) is tuple and len(losses) == 2 and _size(losses[0]) == rows.count:
+        losses, aux = losses
+    if _size(losses) != rows.count:
+        raise ValueError(
+            f"value_and_grads gave {_size(losses)} losses and {rows.count} rows of "
+            "gradients. Make it with value_and_task_grads, in place of "
+            "jax.value_and_grad. After a vmap, collapse the two leading axes into one."
+        )
+    mask = read_mask({"row_counts": counts[0] if counts else None}, rows.count)
+    sketches = meshes.replicate(sketch_rows(rows.masked(mask), size, prng.data(0)))
+    if mask is not None:
+        return losses, sketches, mask
+    if not (isinstance(aux, jax.Array) and aux.shape == (rows.count,)):
+        return losses, sketches, jnp.ones(rows.count, bool)
+    # This may be a metric. It is `task_means`' count where the rest is 0 as well.
+    values = meshes.replicate(arguments.losses("losses", losses, rows.count))
+    signs = (meshes.replicate(aux) != 0) | (values != 0) | (sketches != 0).any(axis=1)
+    return losses, sketches, signs
+
+
+def _size(losses: PyTree) -> int:
+    return sum(map(jnp.size, jax.tree.leaves(losses)))
+
+
+def _names(losses: PyTree, task_names: Any, count: int) -> list[str]:
+    # A lone scalar has no path to be named by.
+    is_scalar = jax.tree_util.all_leaves([losses]) and not jnp.ndim(losses)
+    own = name_tasks(None if is_scalar else losses, count)
+    given = own if task_names is None else name_tasks(task_names, count)
+    if isinstance(losses, Mapping) and given != own and sorted(given) == sorted(own):
+        raise ValueError(
+            f"task_names is {given}, but JAX puts the losses in the order {own}. Leave "
+            "task_names out, since the losses have names."
+        )
+    return given
+
+
+def _with_progress(batches: Iterable[Any]) -> Iterator[Any]:
+    total = f" of {len(batches):,}" if isinstance(batches, Sized) else ""
+    start, due = time.monotonic(), _FIRST_WAIT
+    for done, batch in enumerate(batches, 1):
+        yield batch
+        if (spent := time.monotonic() - start) > due:
+            print(f"survey: {done:,}{total} batches in {spent:.0f} s", file=sys.stderr)
+            due = spent + min(spent, _LONGEST_WAIT)

@@ -1,0 +1,164 @@
+"""Answers questions about what a function holds and uses, from its jaxpr."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from optax_surgery._core.paths import PyTree, refill
+from optax_surgery._jaxpr.graphs import Value, is_ref, trace
+
+
+class Contents(NamedTuple):
+    """What a function holds, at any depth.
+
+    Attributes:
+      calls: The names of the operations that hold a program of their own, or bring
+        their own derivative, as a hijax primitive does.
+      makes_refs: Whether it makes mutable arrays.
+      outer_refs: The mutable arrays that it uses and didn't make.
+      written_refs: Those of them that it writes.
+      floats: The floating-point dtypes that it computes with.
+      draws_by_position: Whether it uses the `rbg` generator, whose draws under `vmap`
+        depend on the first key and on a row's place in the batch.
+      resists_vmap: Whether it has a grouped matrix product, as mixtures of experts do.
+        `vmap` refuses `ragged_dot`, and gives NaN for a kernel with a dynamic grid.
+      divides_length_1: Whether a constraint divides an axis of length 1 over devices.
+    """
+
+    calls: set[str]
+    makes_refs: bool
+    outer_refs: list[Any]
+    written_refs: list[Any]
+    floats: set[jnp.dtype]
+    draws_by_position: bool
+    resists_vmap: bool
+    divides_length_1: bool
+
+
+def contents(fn: Callable[..., PyTree], *args: PyTree) -> Contents:
+    def floats(variables: Iterable[Any]) -> set[jnp.dtype]:
+        dtypes = {getattr(v.aval, "dtype", bool) for v in variables}
+        return {jnp.dtype(x) for x in dtypes if jnp.issubdtype(x, jnp.inexact)}
+
+    def is_call(equation: core.JaxprEqn) -> bool:
+        if equation.primitive.name == "call_hi_primitive":
+            return bool(floats(equation.outvars))
+        return bool(list(core.jaxprs_in_params(equation.params)))
+
+    closed = jax.make_jaxpr(fn)(*args)
+    equations = list(_equations(closed.jaxpr))
+    refs = {v: x for v, x in zip(closed.jaxpr.constvars, closed.consts) if is_ref(x)}
+    writes = (x for x in closed.effects if type(x).__name__ != "ReadEffect")
+    written = {getattr(effect, "input", None) for effect in writes}
+    names = {x.primitive.name for x in equations}
+    dtypes = {str(getattr(v.aval, "dtype", "")) for x in equations for v in x.invars}
+    return Contents(
+        {x.primitive.name for x in equations if is_call(x)},
+        "new_ref" in names,
+        list(refs.values()),
+        [ref for variable, ref in refs.items() if variable in written],
+        floats(v for x in equations for v in x.outvars),
+        "rng_bit_generator" in names or any("rbg" in dtype for dtype in dtypes),
+        any(map(_resists_vmap, equations)),
+        any(map(_divides_length_1, equations)),
+    )
+
+
+def array_types(fn: Callable[[], PyTree]) -> list[Any]:
+    """Those of the floating-point arrays that `fn` makes, at any depth."""
+    made = (v.aval for x in _equations(jax.make_jaxpr(fn)().jaxpr) for v in x.outvars)
+    return [x for x in made if jnp.issubdtype(getattr(x, "dtype", bool), jnp.inexact)]
+
+
+def contents_if_traceable(fn: Callable[..., PyTree], *args: PyTree) -> Contents | None:
+    """None for Python code that needs arrays' values, as it may outside `jit`."""
+    try:
+        return contents(fn, *args)
+    except (
+        jax.errors.ConcretizationTypeError,
+        jax.errors.NonConcreteBooleanIndexError,
+        jax.errors.TracerArrayConversionError,
+        jax.errors.TracerIntegerConversionError,
+    ):
+        return None
+
+
+def _resists_vmap(equation: core.JaxprEqn) -> bool:
+    if equation.primitive.name == "pallas_call":
+        return bool(equation.params["grid_mapping"].num_dynamic_grid_bounds)
+    return equation.primitive.name.startswith("ragged_dot")
+
+
+def _divides_length_1(equation: core.JaxprEqn) -> bool:
+    where = equation.params.get("sharding")
+    if equation.primitive.name != "sharding_constraint" or not hasattr(where, "spec"):
+        return False
+    return any(
+        where.mesh.shape.get(axis, 1) > 1  # type: ignore[union-attr]
+        for length, axes in zip(equation.outvars[0].aval.shape, where.spec)  # type: ignore[attr-defined,union-attr]
+        for axis in jax.tree.leaves(axes)
+        if length == 1
+    )
+
+
+def _equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def used_as_keys(fn: Callable[[list[Any]], PyTree], arrays: list[Any]) -> list[bool]:
+    """Which of some uint32 `arrays` `fn` draws random numbers from."""
+    steps = trace(lambda *arrays: fn(list(arrays)), *arrays).steps
+    keys: set[Value] = set()
+    for step in reversed(steps):
+        inner = itertools.chain(*map(_equations, core.jaxprs_in_params(step.options)))
+        names = {step.name, *(x.primitive.name for x in inner)}
+        if "random_wrap" in names or keys.intersection(step.outputs):
+            keys |= {x for x in step.inputs if getattr(x.aval, "dtype", 0) == "uint32"}
+    return [any(key.per_row and key.array is x for key in keys) for x in arrays]
+
+
+def constant_parts(
+    fn: Callable[..., list[PyTree]], *args: PyTree
+) -> list[Callable[[], PyTree] | None]:
+    """For each result of `fn`, a way to compute it, or None if it depends on `args`."""
+    from jax.interpreters.partial_eval import dce_jaxpr_consts  # see `inputs_used`
+
+    leaves = jax.tree.leaves(args)
+    inputs = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
+    closed, shapes = jax.make_jaxpr(
+        lambda new: fn(*refill(args, [new.get(i, x) for i, x in enumerate(leaves)])),
+        return_shape=True,
+    )(inputs)
+    owners = [i for i, x in enumerate(shapes) for _ in jax.tree.leaves(x)]
+
+    def part(index: int) -> Callable[[], PyTree] | None:
+        jaxpr, kept, used = dce_jaxpr_consts(closed.jaxpr, [i == index for i in owners])
+        if any(used):
+            return None
+        constants = list(itertools.compress(closed.consts, kept))
+        return lambda: refill(shapes[index], jax.core.eval_jaxpr(jaxpr, constants))
+
+    return list(map(part, range(len(shapes))))
+
+
+def inputs_used(
+    fn: Callable[[list[jax.Array]], list[jax.Array]], arrays: list[Any]
+) -> list[list[bool]]:
+    """For each output of `fn`, the inputs that its derivative depends on."""
+    # JAX has no supported form of this. Imported here, so that little goes with it.
+    from jax.interpreters.partial_eval import dce_jaxpr
+
+    def tangents(primals: list[jax.Array], directions: list[jax.Array]) -> Any:
+        return jax.linearize(fn, primals)[1](directions)
+
+    jaxpr = jax.make_jaxpr(tangents)(arrays, arrays).jaxpr
+    outputs = range(len(jaxpr.outvars))
+    used = [dce_jaxpr(jaxpr, [i == j for j in outputs])[1] for i in outputs]
+    return [flags[-len(arrays) :] for flags in used]

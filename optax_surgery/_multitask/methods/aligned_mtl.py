@@ -1,0 +1,111 @@
+"""Aligned-MTL: combining gradients after making them orthogonal and equally long."""
+
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide
+from optax_surgery._core.tasks import NumTasks
+from optax_surgery._multitask import lift
+from optax_surgery._multitask.solvers.spectrum import spectrum
+from optax_surgery._rows.geometry import Geometry
+
+
+def aligned_mtl(
+    num_tasks: NumTasks,
+    *,
+    preference: arguments.PerTask | None = None,
+    scale_mode: Literal["min", "median", "rmse"] = "min",
+) -> lift.Aggregator:
+    """Aligned-MTL: makes the gradients orthogonal and equally long, then averages.
+
+    It sets all singular values of the Jacobian J to one value s: `J = A diag(sigma) B'`
+    becomes `s A B'`. Identical gradients g give g; LibMTL sums instead, for `num_tasks`
+    times this. The update jumps where the rank changes. The authors' code reads the
+    rank off the Gram matrix in float32, and so drops a task whose gradient is a few
+    thousand times smaller than another's; this keeps such a task as float64 would.
+
+    Args:
+      num_tasks: The number of rows, or a dict with the tasks' keys.
+      preference: Non-negative weights, used as given. The default is the mean.
+      scale_mode: s is the `"min"`, the lower `"median"` or the root mean square
+        (`"rmse"`) of the singular values that aren't zero.
+
+    References:
+      Senushkin et al., Independent Component Alignment for Multi-Task Learning, 2023.
+    """
+    arguments.choice("scale_mode", scale_mode, ("min", "median", "rmse"))
+    weigh = functools.partial(_weigh, scale_mode=scale_mode)
+    return lift.with_preference(num_tasks, weigh, preference)
+
+
+class _Alignment(NamedTuple):
+    """The weights, and the Jacobian's singular values and left singular vectors."""
+
+    weights: jax.Array
+    sigma: jax.Array
+    left: jax.Array
+
+
+@jax.jit(static_argnames="scale_mode")
+def _weigh(tasks: Geometry, preference: jax.Array | None, scale_mode: str) -> jax.Array:
+    target = lift.preferred(tasks, preference)
+    return _weights(
+        scale_mode, tasks.cosines, tasks.relative_norms, target, tasks.num_live
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _weights(scale_mode: str, *arrays: jax.Array) -> jax.Array:
+    return _align(scale_mode, *arrays).weights
+
+
+@_weights.defjvp
+def _weights_jvp(scale_mode: str, primals: Any, tangents: Any) -> Any:
+    """From `G w = s sqrt(G) p`, since singular vectors have no derivative at a tie."""
+    weights, sigma, left = _align(scale_mode, *primals)
+    change = jax.jvp(lambda c, n: c * jnp.outer(n, n), primals[:2], tangents[:2])[1]
+    turned = left.T @ change @ left
+    root_change = divide(turned, sigma[:, None] + sigma[None, :])
+    common, common_change = jax.jvp(
+        lambda x: _common_value(x, scale_mode), (sigma,), (jnp.diag(root_change),)
+    )
+    along, along_change = primals[2] @ left, tangents[2] @ left
+    moved = sigma * (common_change * along + common * along_change)
+    moved += common * (root_change @ along) - turned @ (weights @ left)
+    return weights, left @ divide(moved, sigma**2)
+
+
+def _align(
+    scale_mode: str,
+    cosines: jax.Array,
+    norms: jax.Array,
+    preference: jax.Array,
+    num_live: jax.Array,
+) -> _Alignment:
+    values, vectors = spectrum(cosines)
+    roots = jnp.sqrt(values)
+    # Long rows first, and a QR step, keep the small singular values accurate.
+    order = jnp.argsort(-norms)
+    coordinates = (norms[:, None] * vectors * roots[None, :])[order]
+    turn, triangle = jnp.linalg.qr(coordinates.T)
+    left, sigma, right = jnp.linalg.svd(triangle.T, full_matrices=False)
+    left = left[jnp.argsort(order)]
+
+    cutoff = jnp.sqrt(num_live * float(np.finfo(np.float64).eps)) * sigma[0]
+    sigma = jnp.where((roots > 0) & (sigma > cutoff), sigma, 0)
+    along = jnp.where(sigma > 0, preference @ left, 0)
+    update = _common_value(sigma, scale_mode) * (turn @ (along @ right))
+    return _Alignment(divide(vectors @ divide(update, roots), norms), sigma, left)
+
+
+def _common_value(sigma: jax.Array, scale_mode: str) -> jax.Array:
+    rank = jnp.count_nonzero(sigma)
+    if scale_mode == "rmse":
+        square = divide(sigma @ sigma, rank.astype(sigma.dtype), otherwise=1)
+        return jnp.sqrt(square)
+    return sigma[rank - 1 if scale_mode == "min" else rank // 2]

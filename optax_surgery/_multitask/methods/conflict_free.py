@@ -1,0 +1,41 @@
+"""ConFIG: conflict-free inverse gradients."""
+
+import jax
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide
+from optax_surgery._core.tasks import NumTasks
+from optax_surgery._multitask import lift
+from optax_surgery._multitask.solvers.spectrum import pseudo_solve
+from optax_surgery._rows.geometry import Geometry
+
+
+def conflict_free(
+    num_tasks: NumTasks, *, preference: arguments.PerTask | None = None
+) -> lift.Aggregator:
+    """ConFIG: the direction at equal angles to all the tasks' gradients.
+
+    For that unit vector e, the update's length is `sum_i g_i . e`. e lies along
+    `pinv(U) @ p`, where U holds the unit gradients, which for dependent rows is the
+    least-squares direction. Identical gradients g give `num_tasks * g`. Two opposite
+    rows give zero. The authors' code solves in the parameters' space, and this from the
+    Gram matrix. The cosines are sure to be positive only for independent rows.
+
+    Args:
+      num_tasks: The number of rows, or a dict with the tasks' keys.
+      preference: Makes the cosine with task i proportional to `preference[i]`.
+
+    References:
+      Liu et al., ConFIG: Towards Conflict-free Training of Physics Informed Neural
+      Networks, 2025.
+    """
+    return lift.with_preference(num_tasks, _weigh, preference)
+
+
+@jax.jit
+def _weigh(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
+    target = lift.preferred(tasks, preference)
+    lengths = pseudo_solve(tasks.cosines, divide(target, target.max()))
+    overlaps = tasks.cosines @ lengths
+    stretch = divide(tasks.relative_norms @ overlaps, lengths @ overlaps)
+    return tasks.to_weights(lengths * stretch)

@@ -1,0 +1,71 @@
+"""Domain reweighting with generalization estimation."""
+
+import functools
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_surgery._core import arguments
+from optax_surgery._core.mixture_weights import MixtureMemory, reweight, uniform
+from optax_surgery._core.numerics import saturate, softmax
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._multitask import lift
+from optax_surgery._rows.geometry import Geometry
+
+
+def doge(
+    num_tasks: NumTasks, *, step_size: arguments.Scalar, target: Hashable | None = None
+) -> lift.Aggregator:
+    """DoGE: moves weight to the domains whose gradients help the others, or a target.
+
+    Each step sets `w = softmax(log w + step_size * x)`, with `x_i = g_i . sum_j g_j`,
+    and combines the rows with the new w. Identical gradients g give g.
+    `mean_task_weights` in the state, the mean of w over all steps, is the mixture for a
+    second run. A masked domain keeps its share. The authors' code also leaves out
+    `g_i . g_i`, divides x by the mean norm and clips it; this does none of those.
+
+    Args:
+      num_tasks: The number of rows, or a dict with the tasks' keys.
+      step_size: The paper's eta over mu. It is in units of one over a squared gradient,
+        so retune it when the gradients' scale changes.
+      target: A key of that dict, or else a row. Then `x_i = g_i . g_target`, and the
+        target itself has weight 0. While it is masked, the weights stay as they are.
+
+    References:
+      Fan, Pagliardini and Jaggi, DoGE: Domain Reweighting with Generalization
+      Estimation, 2024.
+    """
+    roster = Roster.of(num_tasks)
+    arguments.number("step_size", step_size, minimum=0)
+    sources = judges = np.ones(roster.count, bool)
+    if target is not None:
+        judges = np.arange(roster.count) == roster.row_of("target", target)
+        sources = ~judges
+    if not sources.any():
+        raise ValueError("target is the only task. Add one to train on.")
+    solve = functools.partial(
+        _solve, step_size=step_size, sources=sources, judges=judges
+    )
+    return lift.stateful(
+        roster, solve, lambda dtype: uniform(jnp.asarray(sources), dtype)
+    )
+
+
+@jax.jit
+def _solve(
+    tasks: Geometry,
+    memory: MixtureMemory,
+    step_size: jax.Array,
+    sources: jax.Array,
+    judges: jax.Array,
+) -> lift.Solution:
+    live, norms = tasks.live & sources, tasks.relative_norms
+    scores = norms * (tasks.cosines @ jnp.where(judges, norms, 0))
+    # Only differences matter. They are scaled last, since a squared norm may overflow.
+    scores = jnp.where(live, scores - scores.max(where=live, initial=-len(norms)), 0)
+    scale = saturate(jnp.exp(tasks.log_scale))
+    gains = saturate(saturate(saturate(step_size * scale) * scores) * scale)
+    memory = reweight(memory, gains, live)
+    return lift.Solution(softmax(memory.log_weights, live), memory)

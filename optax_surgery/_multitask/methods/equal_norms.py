@@ -1,0 +1,44 @@
+"""Weights that make every task's gradient equally long."""
+
+import functools
+
+import jax
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import mean
+from optax_surgery._core.tasks import NumTasks
+from optax_surgery._multitask import lift
+from optax_surgery._multitask.methods import preferences
+from optax_surgery._rows.geometry import Geometry
+
+
+def equal_norms(
+    num_tasks: NumTasks, *, preference: arguments.PerTask | None = None
+) -> lift.Aggregator:
+    """Norm balancing: brings every row to the mean of the rows' norms, and sums.
+
+    `w_i = mean(n) / n_i`, and 0 for a zero row. Identical gradients g give
+    `num_tasks * g`. This is jaxpi's `grad_norm`, the usual weighting for
+    physics-informed networks, and isn't GradNorm.
+
+    Args:
+      num_tasks: The number of rows, or a dict with the tasks' keys.
+      preference: Non-negative numbers q, rescaled to a mean of 1 over the live tasks.
+        Row i is then brought to `q_i` times the mean norm.
+
+    Examples:
+      >>> tx, grads = surgery.equal_norms(2), jnp.array([[3.0, 0.0], [0.0, 1.0]])
+      >>> print(tx.update(grads, tx.init(grads[0]))[0].round(4))
+      [2. 2.]
+
+    References:
+      Wang et al., An Expert's Guide to Training Physics-informed Neural Networks, 2023.
+    """
+    roster, preference = preferences.read(num_tasks, preference)
+    return lift.stateless(roster, functools.partial(_weigh, preference=preference))
+
+
+@jax.jit
+def _weigh(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
+    shares = preferences.shares(tasks, preference)
+    return tasks.to_weights(shares * mean(tasks.relative_norms, tasks.live))

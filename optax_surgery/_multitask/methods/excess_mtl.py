@@ -1,0 +1,122 @@
+"""ExcessMTL: weights that follow each task's distance from its optimum."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_surgery._core import arguments, buffers
+from optax_surgery._core.norms import sum_within_rows
+from optax_surgery._core.numerics import (
+    divide,
+    mean,
+    nan_where,
+    per_row,
+    real_dtype,
+    softmax,
+    widen,
+)
+from optax_surgery._core.paths import PyTree, refill
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._multitask import lift
+from optax_surgery._rows.rows import Rows
+from optax_surgery._rows.stored import StoredRows
+
+
+class ExcessMTLState(NamedTuple):
+    task_weights: jax.Array
+    logits: jax.Array
+    root_sum_squares: PyTree
+    baseline_risks: jax.Array
+    steps: jax.Array
+
+
+def excess_mtl(
+    num_tasks: NumTasks,
+    *,
+    step_size: arguments.Scalar = 1.0,
+    warmup_steps: int = 0,
+    all_boxes: bool = False,
+) -> lift.Aggregator:
+    """ExcessMTL: moves weight to the tasks with the most loss that can be removed.
+
+    A task's risk is `r = sum(g^2 / sqrt(Q))` over coordinates, where Q sums its squared
+    gradients so far. Each step sets `w = softmax(log w + step_size * r / b)` for a
+    baseline b, so identical gradients g give g. The state is as large as the stacked
+    gradients. Unlike TorchJD's, it has no epsilon, and the first step divides by b too.
+
+    Nothing pulls the weights back, so noise in b adds up. With the defaults, like tasks
+    end with nearly all weight on one, within a thousand steps. For long runs, try
+    `step_size=0.01` and `warmup_steps=100`. A zero row's share stays as it is.
+
+    Args:
+      num_tasks: The number of rows, or a dict with the tasks' keys.
+      step_size: How fast the weights move.
+      warmup_steps: The weights stay equal for this many steps, and b is the mean risk
+        over them. With 0, b is the first risk.
+      all_boxes: As for `multi_steps`.
+
+    References:
+      He et al., Robust Multi-Task Learning with Excess Risks, 2024.
+    """
+    roster = Roster.of(num_tasks)
+    count = roster.count
+    arguments.number("step_size", step_size, minimum=0)
+    warmup = arguments.integer("warmup_steps", warmup_steps, minimum=0)
+
+    def init(params: PyTree) -> ExcessMTLState:
+        weights, logits, baseline = (
+            jnp.zeros(count, lift.state_dtype(params)) for _ in range(3)
+        )
+        roots = buffers.stacked_zeros(
+            params, count, lambda x: real_dtype([x]), all_boxes
+        )
+        return ExcessMTLState(
+            weights, logits, roots, baseline, jnp.zeros(count, "int32")
+        )
+
+    def weigh(rows: Rows, state: ExcessMTLState, _: lift.ExtraArgs) -> Any:
+        state = _learn(rows.stored(), state, step_size, warmup)
+        return lift.Weights(state.task_weights), state
+
+    def step(rows: Rows, *args: Any) -> Any:
+        return stages.step(rows.stored(), *args)
+
+    stages = lift.Stages.from_weights(roster, weigh)
+    return lift.aggregator(init, lift.Stages(roster, step, weigh))
+
+
+@jax.jit
+def _learn(
+    rows: StoredRows, state: ExcessMTLState, step_size: jax.Array, warmup: int
+) -> ExcessMTLState:
+    sizes = [jnp.abs(widen(x)) for x in rows.arrays()]
+    old_roots = jax.tree.leaves(state.root_sum_squares)
+    sizes = buffers.cast_like(sizes, old_roots)
+    roots = list(map(jnp.hypot, old_roots, sizes))
+    risks: Any = sum(
+        sum_within_rows(size * divide(size, root)) for size, root in zip(sizes, roots)
+    )
+    finite = jnp.all(jnp.isfinite(risks) | ~rows.live)
+    # A zero row would fall behind the others, and never catch up.
+    learns = rows.live & finite & (risks > 0)
+
+    steps, baseline = state.steps + learns.astype(jnp.int32), state.baseline_risks
+    warming = steps <= warmup
+    baseline = jnp.where(
+        learns & warming,
+        baseline + divide(risks - baseline, steps.astype(risks.dtype)),
+        jnp.where(learns & (baseline == 0), risks, baseline),
+    )
+    moves = learns & ~warming
+    gains = jnp.where(
+        moves, jnp.asarray(step_size, risks.dtype) * divide(risks, baseline), 0
+    )
+    # Centred, so that a masked task's share of the weight stays where it was.
+    logits = state.logits + jnp.where(moves, gains - mean(gains, moves), 0)
+    logits = jnp.where(jnp.isfinite(logits).all(), logits, state.logits)
+
+    weights = nan_where(~finite, softmax(logits, rows.live))
+    roots = [jnp.where(per_row(learns, a), a, b) for a, b in zip(roots, old_roots)]
+    roots = refill(state.root_sum_squares, roots)
+    return rows.replicate(ExcessMTLState(weights, logits, roots, baseline, steps))

@@ -1,0 +1,107 @@
+"""GradNorm: learned weights that even out the tasks' training rates."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide, mean
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._multitask import lift
+from optax_surgery._rows.geometry import Geometry
+from optax_surgery._rows.reading import read_losses
+
+# The paper's step follows the norm, so is out of all proportion to a weight that is
+# this far from it.
+_SLOWEST, _FASTEST = 0.1, 2
+
+
+class GradNormMemory(NamedTuple):
+    learned_weights: jax.Array
+    first_losses: jax.Array
+
+
+def gradnorm(
+    num_tasks: NumTasks,
+    *,
+    alpha: arguments.Scalar = 1.5,
+    learning_rate: arguments.Scalar = 0.025,
+    initial_weights: arguments.PerTask | None = None,
+) -> lift.Aggregator:
+    """GradNorm: learns to give slower tasks larger gradients. Needs `task_losses=`.
+
+    Algorithm 1 of the paper: combine the rows with w, then descend
+    `sum_i |w_i n_i - mean(w n) r_i ** alpha|` in w and rescale w to its former sum. n
+    are the norms, and r is each loss over its first value, relative to the mean of
+    those ratios. Identical gradients g give `num_tasks * g`.
+
+    The paper takes n on the last shared layer and steps w with Adam. Here n covers
+    every leaf given, and the step is plain descent with n in units of its mean. A step
+    at most halves a weight. Where n is over twice w it stops at the target, and where n
+    is under a tenth of w it is as large as for a tenth.
+
+    A loss that isn't positive and finite has no ratio, and its r counts as 1. A zero
+    row's weight stays as it is.
+
+    Args:
+      num_tasks: The number of rows, or a dict with the tasks' keys.
+      alpha: How strongly to favour slow tasks. 0 evens out the weighted norms.
+      learning_rate: The step size for the weights.
+      initial_weights: Positive weights to start from, in place of 1. Their sum is kept.
+
+    References:
+      Chen et al., GradNorm, 2018.
+    """
+    roster = Roster.of(num_tasks, initial_weights=initial_weights)
+    count = roster.count
+    start = [1] * count if initial_weights is None else initial_weights
+    start = arguments.per_task("initial_weights", start, count, above=0)
+    arguments.number("alpha", alpha, minimum=0)
+    arguments.number("learning_rate", learning_rate, minimum=0)
+
+    def init(dtype: jnp.dtype) -> GradNormMemory:
+        return GradNormMemory(jnp.array(start, dtype), jnp.zeros(count, dtype))
+
+    solve = functools.partial(_solve, alpha=alpha, learning_rate=learning_rate)
+    return lift.stateful(
+        roster,
+        solve,
+        init,
+        reads=lambda x, extra_args: read_losses(extra_args, count, x.dtype),
+    )
+
+
+@jax.jit
+def _solve(
+    tasks: Geometry,
+    memory: GradNormMemory,
+    losses: jax.Array,
+    alpha: jax.Array,
+    learning_rate: jax.Array,
+) -> lift.Solution:
+    weights = memory.learned_weights
+    alpha, learning_rate = (jnp.asarray(x, tasks.dtype) for x in (alpha, learning_rate))
+
+    def relative(values: jax.Array, among: jax.Array) -> jax.Array:
+        """Over their mean; 1 for the other tasks."""
+        return jnp.where(among, divide(values, mean(values, among), otherwise=1), 1)
+
+    has_rate = tasks.live & jnp.isfinite(losses) & (losses > 0)
+    first = jnp.where(
+        has_rate & (memory.first_losses == 0), losses, memory.first_losses
+    )
+    # No weight can bring a zero row up to the others, which would chase it down to 0.
+    learns = tasks.relative_norms > 0
+    norms = relative(tasks.relative_norms, learns)
+    rates = relative(divide(jnp.where(has_rate, losses, 0), first), has_rate & learns)
+    gaps = mean(weights * norms, learns) * rates**alpha / norms - weights
+
+    sizes = learning_rate * jnp.maximum(norms, _SLOWEST * weights)
+    cautious = (norms > _FASTEST * weights) | (norms < _SLOWEST * weights)
+    sizes = jnp.where(cautious, jnp.minimum(sizes, jnp.abs(gaps)), sizes)
+    stepped = jnp.maximum(weights + jnp.sign(gaps) * sizes, weights / 2)
+    stepped *= divide(mean(weights, learns), mean(stepped, learns))
+    learned = jnp.where(learns & jnp.isfinite(stepped).all(), stepped, weights)
+    return lift.Solution(weights, GradNormMemory(learned, first))

@@ -1,0 +1,70 @@
+"""Krum: choosing the rows that lie closest to the others."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide, saturate
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._multitask import lift
+from optax_surgery._rows.geometry import Geometry
+
+
+def krum(
+    num_tasks: NumTasks, *, num_byzantine: int, num_selected: int = 1
+) -> lift.Aggregator:
+    """Krum: the mean of the rows that are closest to their nearest neighbours.
+
+    A row's score is the sum of its squared distances to the
+    `num_tasks - num_byzantine - 2` nearest other rows, as in the paper; TorchJD sums
+    plain distances. Identical gradients g give g. Up to `num_byzantine` rows that hold
+    NaN are outvoted. Both counts shrink to fit when `row_mask` leaves few rows.
+
+    Args:
+      num_tasks: The number of rows, at least `num_byzantine + 3`. The paper's guarantee
+        needs more than `2 * num_byzantine + 2`.
+      num_byzantine: How many rows may be arbitrarily wrong.
+      num_selected: How many of the best rows to average.
+
+    References:
+      Blanchard et al., Machine Learning with Adversaries, 2017.
+    """
+    roster = Roster.of(num_tasks)
+    count = roster.count
+    byzantine = arguments.integer("num_byzantine", num_byzantine, minimum=0)
+    selected = arguments.integer("num_selected", num_selected)
+    if count < byzantine + 3 or count < selected:
+        raise ValueError(
+            f"num_tasks must be at least num_byzantine + 3 = {byzantine + 3} and "
+            f"num_selected = {selected}, got {count}. Lower them, or add rows."
+        )
+    solve = functools.partial(_solve, byzantine=byzantine, selected=selected)
+    return lift.stateful(roster, solve, outvotes_nan=True)
+
+
+@jax.jit
+def _solve(tasks: Geometry, _: None, byzantine: int, selected: int) -> lift.Solution:
+    count = len(tasks.live)
+    sound = tasks.live & ~tasks.broken
+    # In units of a typical norm, so that a huge outlier can't round the rest to 0.
+    nonzero = jnp.sort(jnp.where(tasks.relative_norms > 0, tasks.relative_norms, 1))
+    norms = (
+        tasks.relative_norms
+        / nonzero[jnp.maximum(jnp.sum(tasks.relative_norms > 0) - 1, 0) // 2]
+    )
+    distances = (norms[:, None] - norms[None, :]) ** 2
+    distances += 2 * saturate(jnp.outer(norms, norms)) * (1 - tasks.cosines)
+    others = sound[None, :] & ~jnp.eye(count, dtype=bool)
+    distances = jnp.where(others & ~jnp.isnan(distances), distances, jnp.inf)
+
+    neighbours = jnp.maximum(tasks.live.sum() - byzantine - 2, 1)
+    nearest = (jnp.arange(count) < neighbours)[None, :]
+    scores = jnp.sum(jnp.sort(distances, axis=1), axis=1, where=nearest)
+    order = jnp.lexsort((scores, ~sound, ~tasks.live))
+    chosen = tasks.live & (jnp.argsort(order) < selected)
+    chosen |= tasks.broken & (tasks.broken.sum() > byzantine)
+    return lift.Solution(
+        divide(chosen.astype(norms.dtype), chosen.sum(dtype=norms.dtype))
+    )

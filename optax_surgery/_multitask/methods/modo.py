@@ -1,0 +1,63 @@
+"""MoDo: MGDA's weights without the bias that one noisy batch gives them."""
+
+import jax
+import jax.numpy as jnp
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import saturate
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._multitask import lift
+from optax_surgery._multitask.methods.two_batches import (
+    Step,
+    on_simplex,
+    on_two_batches,
+)
+from optax_surgery._rows.paired import PairedRows
+
+
+def modo(
+    num_tasks: NumTasks,
+    *,
+    step_size: arguments.Scalar = 0.1,
+    penalty: arguments.Scalar = 0.1,
+) -> lift.Aggregator:
+    """MoDo: MGDA for noisy gradients, from two batches. Needs `other_grads=`.
+
+    It takes one step towards `mgda`'s weights at each call. With J1 the rows and J2
+    `other_grads`, the same tasks' rows from an independent batch, w steps by
+    `-step_size * (J1 J2' w + penalty * w)` and is projected on the simplex. The update
+    is the mean of `J1' w` and `J2' w`, where the paper uses a third batch. Identical
+    gradients g give g.
+
+    Args:
+      num_tasks: The number of rows, or a dict with the tasks' keys.
+      step_size: In units of one over a squared gradient, so retune it when the
+        gradients' scale changes.
+      penalty: Draws the weights towards the mean's.
+
+    References:
+      Chen et al., Three-Way Trade-Off in Multi-Objective Learning, 2023.
+    """
+    arguments.number("step_size", step_size, minimum=0)
+    arguments.number("penalty", penalty, minimum=0)
+
+    def step(rows: PairedRows, weights: jax.Array) -> Step:
+        return _descend(weights, *rows.cross(weights), rows.live, step_size, penalty)
+
+    return on_two_batches(Roster.of(num_tasks), step)
+
+
+@jax.jit
+def _descend(
+    weights: jax.Array,
+    products: jax.Array,
+    factor: jax.Array,
+    live: jax.Array,
+    step_size: jax.Array,
+    penalty: jax.Array,
+) -> Step:
+    # The projection ignores a common shift, and without it the product may overflow.
+    excess = jnp.where(live, products - products.min(where=live, initial=jnp.inf), 0)
+    move = saturate(saturate(step_size * factor) * saturate(excess))
+    weights = on_simplex(weights * (1 - step_size * penalty) - move, live)
+    return Step(weights, weights, products)

@@ -1,0 +1,109 @@
+"""Priority-constrained descent: one primary task, and the rest as constraints."""
+
+import functools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide, epsilon
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._multitask import lift
+from optax_surgery._multitask.solvers import active_set
+from optax_surgery._rows.geometry import Geometry
+
+# `optax.inject_hyperparams` would put a Python int in the state, and so change the
+# layout of checkpoints that were written without this option.
+_FIRST_ROW = np.int64(0)
+
+
+class PCDMemory(NamedTuple):
+    typical_norms: jax.Array
+    steps: jax.Array
+
+
+def pcd(
+    num_tasks: NumTasks,
+    *,
+    tau: arguments.Scalar | arguments.PerTask = 0.02,
+    beta: arguments.Scalar = 0.999,
+    primary: Hashable = _FIRST_ROW,
+) -> lift.Aggregator:
+    """PCD: follows one task as closely as it can while every other still improves.
+
+    With `h_i` the gradient over its running root-mean-square norm, x is the point
+    nearest the primary task's `h_p` with `h_j . x >= tau_j |h_j|^2` for the others, and
+    the update is x at the length of `g_p`. Identical gradients g give g. If the
+    constraints can't all be met the update is `g_p`, and if row p is masked it is the
+    mean. Unlike TorchJD's, it has no epsilon, so small gradients are treated as large
+    ones are.
+
+    Args:
+      num_tasks: The number of rows, or a dict with the tasks' keys.
+      tau: The least progress for the other tasks: one number, or one for each of them.
+      beta: The decay of the running mean of squared norms.
+      primary: A key of that dict, or else the index of a row.
+
+    References:
+      Not All Objectives Are Born Equal: Priority-Constrained Descent for Hierarchical
+      Multi-Objective Optimization, 2026.
+    """
+    roster = Roster.of(num_tasks)
+    count = roster.count
+    row = roster.row_of("primary", primary)
+    roster = roster.check(skips=row, tau=tau)
+    least = arguments.per_task("tau", tau, count - 1, shared=True, minimum=0)
+    beta = arguments.decay_rate("beta", beta, below=1)
+
+    def init(dtype: jnp.dtype) -> PCDMemory:
+        return PCDMemory(jnp.zeros(count, dtype), jnp.zeros(count, jnp.int32))
+
+    solve = functools.partial(_solve, least=least, rate=1 - beta, row=row)
+    return lift.stateful(roster, solve, init)
+
+
+@jax.jit(static_argnames="row")
+def _solve(
+    tasks: Geometry, memory: PCDMemory, least: jax.Array, rate: jax.Array, row: int
+) -> lift.Solution:
+    norms, steps = tasks.stats.norms, memory.steps + tasks.live.astype(jnp.int32)
+    # The bias-corrected average, kept as a root so that it can't overflow.
+    rate = jnp.asarray(rate, norms.dtype)
+    past = jnp.maximum(steps, 1).astype(rate.dtype) * jnp.log1p(-rate)
+    share = jnp.where(steps > 1, rate / -jnp.expm1(past), 1)
+    typical = jnp.hypot(
+        jnp.sqrt(jnp.maximum(1 - share, 0)) * memory.typical_norms,
+        jnp.sqrt(share) * norms,
+    )
+    typical = jnp.where(tasks.live, typical, memory.typical_norms)
+    sizes = divide(norms, typical)
+    margins = jnp.insert(jnp.asarray(least, norms.dtype), row, 0) * sizes
+    weights = tasks.to_weights(
+        tasks.relative_norms[row] * _direction(tasks, row, sizes[row], margins)
+    )
+    weights = jnp.where(tasks.live[row], weights, tasks.mean_weights)
+    return lift.Solution(weights, PCDMemory(typical, steps))
+
+
+def _direction(
+    tasks: Geometry, row: int, primary: jax.Array, margins: jax.Array
+) -> jax.Array:
+    """The lengths that make up the unit vector along x."""
+    cosines, eps = tasks.cosines, epsilon(margins)
+    secondary = jnp.arange(len(margins)) != row
+    bounds = jnp.where(secondary, margins - primary * cosines[row], 0)
+    unit = bounds.max()
+    x, slack = active_set.least_distance(
+        jnp.where(jnp.outer(secondary, secondary), cosines, 0),
+        jnp.maximum(divide(bounds, unit), -(eps**-0.25)),
+    )
+    feasible = slack > 16 * eps * (1 + x @ x)
+    lengths = jnp.where(feasible, unit * divide(x, slack), 0).at[row].set(primary)
+    lengths = divide(lengths, lengths.max())
+    square = lengths @ cosines @ lengths
+    return divide(
+        lengths, jnp.sqrt(jnp.where(square > 8 * eps * lengths @ lengths, square, 0))
+    )

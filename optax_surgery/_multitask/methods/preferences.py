@@ -1,0 +1,36 @@
+"""Preferences of which only the ratios matter."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide, mean, normalizer
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._rows.geometry import Geometry
+
+
+def read(num_tasks: NumTasks, preference: Any) -> tuple[Roster, Any]:
+    """The tasks, and their checked preferences as a vector or None."""
+    roster = Roster.of(num_tasks, preference=preference)
+    if preference is None:
+        return roster, None
+    preference = arguments.flattened(preference)
+    given = arguments.on_host(preference)
+    if given is not None and given.dtype.kind in "biuf" and given.size:
+        arguments.check_entries("preference", given.astype(float), minimum=0)
+        if not given.any():
+            raise ValueError("preference is all 0. Give some task a positive one.")
+        # Counts of tokens, say, may not fit in 32 bits.
+        preference = given.astype(float) / float(given.max())
+    return roster, arguments.per_task("preference", preference, roster.count, minimum=0)
+
+
+def shares(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
+    """The preferences at a mean of 1 over the live tasks, and 0 for the others."""
+    if preference is None:
+        return tasks.live.astype(tasks.dtype)
+    live = jnp.where(tasks.live, jnp.maximum(preference.astype(tasks.dtype), 0), 0)
+    live = live * normalizer(jax.lax.stop_gradient(live.max()))
+    return divide(live, mean(live, tasks.live))

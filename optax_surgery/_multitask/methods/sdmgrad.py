@@ -1,0 +1,113 @@
+"""SDMGrad: unbiased weights that stay near a preferred direction."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_surgery._autodiff.mapping import map_each
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide, mean, saturate
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._multitask import lift
+from optax_surgery._multitask.methods.two_batches import (
+    Step,
+    on_simplex,
+    on_two_batches,
+)
+from optax_surgery._rows.paired import PairedRows
+from optax_surgery._rows.rows import mean_weights
+
+# Far past the point where a step ends at a corner of the simplex.
+_LARGEST_PRODUCT = 1e12
+
+
+def sdmgrad(
+    num_tasks: NumTasks,
+    *,
+    preference: arguments.PerTask | None = None,
+    pull: arguments.Scalar = 0.3,
+    step_size: arguments.Scalar = 10.0,
+    momentum: arguments.Scalar = 0.5,
+    iterations: int = 20,
+) -> lift.Aggregator:
+    """SDMGrad: `modo`, pulled towards a preferred direction. Needs `other_grads=`.
+
+    A is `J1 J2'` over the squared mean of the roots of its diagonal. Each call takes
+    `iterations` projected steps with momentum on `A (w + pull * p)`, from the last w.
+    The weights `(w + pull * p) / (1 + pull)` are applied as in `modo`, where the paper
+    uses a third batch. Identical gradients g give g. If no task's two rows have a
+    positive product, w stays as it is. A takes a pass over both batches for each task.
+
+    Args:
+      num_tasks: The number of rows, or a dict with the tasks' keys.
+      preference: Non-negative weights p, used as given. The default is the mean.
+      pull: The paper's lambda. 0 aims at `mgda`'s weights.
+      step_size: Of each inner step. The default is TorchJD's, and is so large that w
+        often jumps between corners of the simplex, and rounding decides where it ends.
+      momentum: Of the inner steps. It starts from 0 at each call.
+      iterations: How many inner steps to take.
+
+    References:
+      Xiao, Ban and Ji, Direction-oriented Multi-objective Learning, 2023.
+    """
+    roster = Roster.of(num_tasks, preference=preference)
+    if preference is not None:
+        preference = arguments.per_task(
+            "preference", preference, roster.count, minimum=0
+        )
+    arguments.number("pull", pull, minimum=0)
+    arguments.number("step_size", step_size, minimum=0)
+    momentum = arguments.decay_rate("momentum", momentum, below=1)
+    options = (
+        preference,
+        pull,
+        step_size,
+        momentum,
+        arguments.integer("iterations", iterations),
+    )
+
+    def step(rows: PairedRows, weights: jax.Array) -> Step:
+        columns, factors = map_each(
+            rows.cross, jnp.eye(rows.count, dtype=rows.dtype), 1
+        )
+        return _iterate(weights, columns.T, factors, rows.live, *options)
+
+    return on_two_batches(roster, step)
+
+
+@jax.jit(static_argnums=8)
+def _iterate(
+    weights: jax.Array,
+    products: jax.Array,
+    factors: jax.Array,
+    live: jax.Array,
+    preference: jax.Array | None,
+    pull: jax.Array,
+    step_size: jax.Array,
+    momentum: jax.Array,
+    iterations: int,
+) -> Step:
+    own = jnp.diag(products)
+    roots = jnp.sqrt(jnp.where(own > 0, own, 1)) * jnp.sqrt(factors)
+    scale = mean(jnp.where(own > 0, roots, 0), live)
+    unit = lax.stop_gradient(
+        jnp.where(scale > 0, 1 / jnp.where(scale > 0, scale, 1), 0)
+    )
+    matrix = saturate(products * unit) * saturate(factors * unit)[None, :]
+    matrix = divide(
+        jnp.clip(matrix, -_LARGEST_PRODUCT, _LARGEST_PRODUCT), (scale * unit) ** 2
+    )
+    if preference is None:
+        preference = mean_weights(live, weights.dtype)
+    offset = pull * jnp.where(live, preference.astype(weights.dtype), 0)
+
+    def step(_: Any, carry: Any) -> Any:
+        weights, velocity = carry
+        slope = jnp.matmul(matrix, weights + offset, precision="highest")
+        velocity = (momentum * velocity + slope).astype(weights.dtype)
+        return on_simplex(weights - step_size * velocity, live), velocity
+
+    weights = lax.fori_loop(0, iterations, step, (weights, jnp.zeros_like(weights)))[0]
+    return Step(weights, (weights + offset) / (1 + pull), products)

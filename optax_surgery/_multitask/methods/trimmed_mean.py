@@ -1,0 +1,58 @@
+"""The coordinate-wise trimmed mean."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import divide, per_row
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._kernels.contraction import combine
+from optax_surgery._multitask import lift
+from optax_surgery._multitask.methods.coordinatewise import on_real_parts
+from optax_surgery._rows.rows import Rows, Vector
+from optax_surgery._rows.stored import StoredRows
+
+
+def trimmed_mean(num_tasks: NumTasks, *, trim: int) -> lift.Aggregator:
+    """Trimmed mean: averages each coordinate but for `trim` entries at either end.
+
+    Identical gradients g give g. A NaN counts as the greatest entry, so up to `trim` of
+    them are outvoted. `trim` is a count, where the paper has a fraction, and shrinks to
+    fit when `row_mask` leaves few rows.
+
+    Args:
+      num_tasks: The number of rows, more than `2 * trim`.
+      trim: How many entries to drop at each end.
+
+    References:
+      Yin et al., Byzantine-Robust Distributed Learning, 2018.
+    """
+    roster = Roster.of(num_tasks)
+    count = roster.count
+    if 2 * arguments.integer("trim", trim, minimum=0) >= count:
+        raise ValueError(
+            f"trim={trim} leaves none of {count} rows. Use at most {(count - 1) // 2}."
+        )
+
+    def step(rows: Rows, state: optax.EmptyState, _: lift.ExtraArgs) -> Any:
+        return _trim(rows.stored(), trim), state
+
+    return lift.aggregator(optax.init_empty_state, lift.Stages(roster, step))
+
+
+@jax.jit
+def _trim(rows: StoredRows, trim: int) -> Vector:
+    live, ranks = rows.live.sum(), jnp.arange(rows.count)
+    dropped = jnp.clip((live - 1) // 2, 0, trim)
+    kept = (ranks >= dropped) & (ranks < live - dropped)
+    weights = divide(kept.astype(rows.dtype), kept.sum(dtype=rows.dtype))
+
+    def average(x: jax.Array) -> jax.Array:
+        # Masked rows rank after every finite entry.
+        x = jnp.where(per_row(rows.live, x), x, jnp.inf)
+        return combine(jnp.sort(x, axis=0, stable=False), weights, kept)
+
+    return rows.reduce(lambda x: on_real_parts(average, x))

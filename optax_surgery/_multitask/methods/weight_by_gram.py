@@ -1,0 +1,128 @@
+"""An aggregator from a user's own rule."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_surgery._core import arguments, buffers
+from optax_surgery._core.paths import PyTree, describe
+from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._multitask import lift
+from optax_surgery._rows.geometry import Geometry
+
+
+def weight_by_gram(
+    num_tasks: NumTasks,
+    fn: Callable[..., Any],
+    *,
+    init: Callable[[], PyTree] | None = None,
+) -> lift.Aggregator:
+    """Combines the rows with the weights `fn(stats)`, given `task_stats` of the rows.
+
+    A masked task appears to `fn` as a zero row, and its weight is ignored.
+
+    With `init`, the method has a memory, a tree of arrays that starts as `init()`. Then
+    `fn(stats, memory, *, row_mask, **extra_args)` returns `(weights, memory)`.
+    `row_mask` is always an array, and `fn` should leave a masked task's memory as it
+    was. A new memory is discarded if it brings in a NaN or infinity, or a row held one.
+
+    Examples:
+      >>> unit_rows = lambda stats: 1 / jnp.where(stats.norms > 0, stats.norms, 1)
+      >>> tx = surgery.weight_by_gram(2, unit_rows)
+      >>> grads = jnp.array([[4.0, 0.0], [0.0, 0.5]])
+      >>> tx.update(grads, tx.init(grads[0]))[0].tolist()
+      [1.0, 1.0]
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"fn must be a function from task_stats to weights, got {fn!r}."
+        )
+    roster = Roster.of(num_tasks)
+
+    def read(weights: Any, tasks: Geometry) -> jax.Array:
+        roster.check(fn=weights)
+        return arguments.vector("The result of fn", weights, roster.count).astype(
+            tasks.dtype
+        )
+
+    if init is None:
+        _check_takes("Without init, fn", fn, "fn(stats)", None)
+        return lift.stateless(roster, lambda x: read(fn(x.stats), x), can_vmap=False)
+    if not callable(init):
+        raise TypeError(f"init must be a function that makes the memory, got {init!r}.")
+    _check_takes("init", init, "init()")
+
+    def solve(
+        tasks: Geometry, memory: PyTree, extra_args: lift.ExtraArgs
+    ) -> lift.Solution:
+        named = extra_args | {"row_mask": tasks.live}
+        form = "fn(stats, memory, *, row_mask, **extra_args)"
+        _check_takes("With init, fn", fn, form, tasks.stats, memory, **named)
+        result = fn(tasks.stats, memory, **named)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise TypeError(
+                "With init, fn must return a pair (weights, memory), got "
+                f"{jax.tree.structure(result)}."
+            )
+        return lift.Solution(read(result[0], tasks), _if_finite(result[1], memory))
+
+    return lift.stateful(
+        roster,
+        solve,
+        lambda _: jax.tree.map_with_path(_fresh, init()),
+        reads=lambda tasks, extra_args: extra_args,
+        can_vmap=False,
+    )
+
+
+def _check_takes(name: str, fn: Any, form: str, /, *args: Any, **kwargs: Any) -> None:
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{name} must have the form {form}: {error}.") from None
+    except ValueError:  # a built-in may have no signature
+        return
+
+
+def _fresh(path: Any, x: Any) -> jax.Array:
+    """A copy, since the state may be donated, with a dtype that a step won't change."""
+    dtype = jnp.result_type(x)
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise TypeError(
+            f"init gives a typed key at {describe(path)}, which a checkpoint can't "
+            "hold. Use jax.random.PRNGKey."
+        )
+    return jnp.array(x, dtype)
+
+
+def _if_finite(new: PyTree, old: PyTree) -> PyTree:
+    got, expected = (
+        (jax.tree.structure(x), list(map(jnp.shape, jax.tree.leaves(x))))
+        for x in (new, old)
+    )
+    if got != expected:
+        raise ValueError(
+            "fn must return a memory with the structure and shapes of init's, "
+            f"{expected}, got {got}."
+        )
+    new = jax.tree.map(jnp.asarray, new)
+    for (path, x), like in zip(jax.tree.leaves_with_path(new), jax.tree.leaves(old)):
+        if jnp.issubdtype(x.dtype, jnp.inexact) and not jnp.issubdtype(
+            like.dtype, jnp.inexact
+        ):
+            raise TypeError(
+                f"fn returns {x.dtype} at {describe(path)} of the memory, where init "
+                f"gives {like.dtype}. Start it as a float, such as 0.0."
+            )
+    new = buffers.cast_like(new, old)
+    sound = jax.tree.leaves(jax.tree.map(_is_sound, new, old))
+    return optax.tree.where(jnp.array(sound, bool).all(), new, old)
+
+
+def _is_sound(new: jax.Array, old: jax.Array) -> jax.Array:
+    """An entry may stay as `init` made it, as a running minimum's infinity does."""
+    return jnp.all(jnp.isfinite(new) | (new == old) | (jnp.isnan(new) & jnp.isnan(old)))

@@ -1,0 +1,55 @@
+"""Eigenvalues of a matrix of cosines, as small as its entries' rounding allows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_surgery._core.numerics import divide, epsilon
+
+
+def noise_level(cosines: jax.Array) -> jax.Array:
+    """How far rounding the entries moves an eigenvalue. Zero rows add nothing."""
+    return 8 * epsilon(cosines) * jnp.sqrt(jnp.maximum(jnp.trace(cosines), 1))
+
+
+def spectrum(cosines: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Falling eigenvalues, 0 for those lost in rounding, and eigenvectors as columns.
+
+    `eigh` errs in proportion to the largest eigenvalue, which for like tasks is about
+    their number. Cholesky errs entry by entry, and its factor spans half the digits.
+    """
+    shift = 2**-7 - 2 * jnp.minimum(jnp.linalg.eigvalsh(cosines)[0], 0)
+    factor = jnp.linalg.cholesky(
+        cosines + shift * jnp.eye(len(cosines), dtype=shift.dtype)
+    )
+    vectors, roots, _ = jnp.linalg.svd(factor, full_matrices=False)
+    values = roots**2 - shift
+    return jnp.where(values > noise_level(cosines), values, 0), vectors
+
+
+@jax.custom_jvp
+def pseudo_solve(cosines: jax.Array, target: jax.Array) -> jax.Array:
+    """`pinv(cosines) @ target`; exactly zero if the target is in the null space."""
+    values, vectors = spectrum(cosines)
+    reached = jnp.where(values > 0, target @ vectors, 0)
+    is_noise = reached @ reached <= epsilon(target) * (target @ target)
+    solution = vectors @ divide(reached, values)
+    return jnp.where(is_noise | (jnp.diag(cosines) == 0), 0, solution)
+
+
+@pseudo_solve.defjvp
+def _pseudo_solve_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """At constant rank (Golub and Pereyra, 1973). Eigenvectors have none at a tie."""
+    (cosines, target), (change, target_change) = primals, tangents
+    solution, (values, vectors) = pseudo_solve(cosines, target), spectrum(cosines)
+
+    def invert(x: jax.Array) -> jax.Array:
+        return vectors @ divide(x @ vectors, values)
+
+    def in_null_space(x: jax.Array) -> jax.Array:
+        return vectors @ jnp.where(values > 0, 0, x @ vectors)
+
+    moved = target_change - change @ solution + invert(change @ in_null_space(target))
+    tangent = invert(moved) + in_null_space(change @ invert(solution))
+    return solution, jnp.where(solution.any() & (jnp.diag(cosines) > 0), tangent, 0)

@@ -1,0 +1,157 @@
+"""Measuring the tasks' geometry now and then, and not at every step."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from optax_surgery._core import arguments, buffers
+from optax_surgery._core.norms import vector_norms
+from optax_surgery._core.numerics import divide, nan_where, normalizer, saturate
+from optax_surgery._core.paths import PyTree
+from optax_surgery._multitask import lift
+from optax_surgery._multitask.wrappers import average_gram, measure_on
+from optax_surgery._multitask.wrappers.average_gram import FAR, AverageGram
+from optax_surgery._rows.geometry import Geometry, from_gram
+from optax_surgery._rows.rows import Rows, Vector
+
+# Why the next call measures out of turn, as the periods that are taken off `phase`.
+_STALE, _CONFIRMING = 1, 2
+_LONGEST_PERIOD = 2**31 // _CONFIRMING
+
+
+class AmortizedState(NamedTuple):
+    """`phase` counts calls modulo `every_k`. A call measures if it is 0 or less."""
+
+    inner_state: Any
+    phase: jax.Array
+    average: AverageGram
+
+
+def amortized(
+    aggregator: lift.Aggregator,
+    *,
+    every_k: int,
+    decay: arguments.Scalar = 0.5,
+    sketch_size: int | None = None,
+) -> lift.Aggregator:
+    """Measures the tasks every `every_k` calls, and weights them by a running average.
+
+    At every call, `aggregator` solves from that average, under the call's own mask and
+    losses, and the call's own rows are combined. So between measurements, lazy rows
+    take one plain backward pass. The method's guarantee, and any limit on the update's
+    length, hold for the average and not for each batch.
+
+    A call also measures if it has a task that the average lacks, or has long missed. A
+    measurement with a norm over 10 times from the average's replaces it, and the next
+    call measures again. An update over 10 times as long as the average predicts is cut
+    to that prediction, and the next call measures.
+
+    Args:
+      aggregator: One that gets its weights from the Gram matrix, or `measure_on` of
+        one. `shared_only` goes around `amortized`.
+      every_k: Calls 0, k, 2k, ... measure.
+      decay: The weight of the past in the average. The first matrix is taken whole.
+      sketch_size: As for `gradient_balancer`.
+
+    Examples:
+      >>> tx = surgery.amortized(surgery.mgda(2), every_k=10)
+      >>> _, state = tx.update(jnp.eye(2), tx.init(jnp.zeros(2)))
+      >>> print(tx.update(jnp.array([[4.0, 0.0], [0.0, 2.0]]), state)[0].round(4))
+      [2. 1.]
+    """
+    inner, selections = measure_on.taken_apart(
+        arguments.transformation("aggregator", aggregator)
+    )
+    period = min(arguments.integer("every_k", every_k), _LONGEST_PERIOD)
+    decay = arguments.decay_rate("decay", decay, below=1)
+    gram_of = average_gram.measuring(sketch_size)
+    rule, roster = average_gram.rule_of(inner, "amortized")
+
+    def init(params: PyTree) -> AmortizedState:
+        average = average_gram.empty(roster.count, lift.state_dtype(params))
+        return AmortizedState(inner.init(params), jnp.zeros((), "int32"), average)
+
+    def refresh(rows: Rows, old: AverageGram, due: jax.Array) -> average_gram.Updated:
+        def keep() -> average_gram.Updated:
+            return average_gram.Updated(old, jnp.zeros(rows.count, bool), jnp.bool(0))
+
+        def measure() -> average_gram.Updated:
+            new = average_gram.update(old, gram_of(rows), rows.live, decay)
+            return optax.tree.where(due, buffers.cast_like(new, keep()), keep())
+
+        if arguments.is_traced(due):
+            return lax.cond(_in_any_run(due), measure, keep)
+        # Outside `jit`, `cond` would compile its branches at every call.
+        return measure() if due else keep()
+
+    def step_on(
+        leaves: Sequence[int],
+        rows: Rows,
+        state: AmortizedState,
+        extra_args: lift.ExtraArgs,
+    ) -> tuple[Vector, AmortizedState]:
+        lacking = rows.live & average_gram.overdue(state.average, decay)
+        due = (state.phase <= 0) | lacking.any()
+        average, broken, jumped = refresh(rows.subset(leaves), state.average, due)
+        average = rows.replicate(average, axes=2)
+        gram = nan_where(jnp.diag(broken), average.gram)
+        tasks = from_gram(gram, average.factors, rows.live)
+        weights, inner_state = rule(tasks, state.inner_state, extra_args)
+        vector = _without_overflow(weights).apply(rows)
+
+        (length,) = vector_norms([lax.stop_gradient([vector[i] for i in leaves])], 0)
+        expected = _expected_length(*lax.stop_gradient((tasks, weights)))
+        stale = ~due & (length / FAR > expected)
+        cut = jnp.where(stale, divide(expected, length), 1)
+        # A confirmation asks for no other, or wild rows would be measured at each call.
+        confirm = jumped & (state.phase >= -_STALE * period)
+        reason = jnp.where(confirm, _CONFIRMING, jnp.where(stale, _STALE, 0))
+        phase = (state.phase + 1) % period - reason * period
+        vector = [x * cut.astype(x.dtype) for x in vector]
+        return vector, AmortizedState(inner_state, phase, average)
+
+    def step(rows: Rows, *args: Any) -> tuple[Vector, AmortizedState]:
+        return step_on(range(rows.num_leaves), rows, *args)
+
+    tx = lift.aggregator(init, lift.Stages(roster, step, step_on=step_on))
+    return measure_on.on_common_leaves(tx, selections)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_run(flag: jax.Array) -> jax.Array:
+    """One flag for all runs under `vmap`, which takes both branches on a mapped one."""
+    return flag
+
+
+@_in_any_run.def_vmap
+def _(size: int, is_mapped: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _in_any_run(flags.any()), False
+
+
+@jax.jit
+def _without_overflow(weights: lift.Weights) -> lift.Weights:
+    """Weights made for earlier rows may overflow with these; a gain saturates."""
+    unit = jnp.minimum(normalizer(jnp.abs(weights.values).sum()), 1)
+    gain = saturate((1 if weights.gain is None else weights.gain) / unit)
+    return weights._replace(values=weights.values * unit, gain=gain)
+
+
+@jax.jit
+def _expected_length(tasks: Geometry, weights: lift.Weights) -> jax.Array:
+    """How long the update would be, on rows like those of the average."""
+    norms = saturate(tasks.stats.norms)
+    lengths = saturate(weights.values * norms)
+    longest = jnp.abs(lengths).max()
+    lengths = divide(lengths, longest)
+    unit = saturate(longest * (1 if weights.gain is None else weights.gain))
+    square = jnp.sum(lengths[:, None] * tasks.cosines * lengths[None, :])
+    apart = jnp.sum(lengths**2)
+    together = jnp.sqrt(jnp.maximum(square, jnp.finfo(tasks.dtype).eps * apart))
+    # Rows that cancel on average needn't on each batch. That is no sign of a change,
+    # and does no harm while the update is about as long as the rows themselves.
+    uncancelled = jnp.minimum(unit * jnp.sqrt(apart), norms.sum())
+    return jnp.maximum(unit * together, uncancelled)

@@ -1,0 +1,203 @@
+"""Loss weights from the tasks' gradients, measured apart from the training step."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from optax_surgery._core import arguments, buffers
+from optax_surgery._core.numerics import divide, mean, promoting, widen
+from optax_surgery._core.paths import PyTree
+from optax_surgery._multitask import lift
+from optax_surgery._multitask.wrappers import average_gram, measure_on
+from optax_surgery._rows.geometry import from_gram
+from optax_surgery._rows.reading import read_mask, read_rows
+from optax_surgery._rows.trees import row_like
+
+
+class GradientBalancer(NamedTuple):
+    """The three pure functions that `gradient_balancer` returns."""
+
+    init: Callable[[], Any]
+    measure: Callable[..., Any]
+    loss: Callable[..., jax.Array]
+
+
+class GradientBalancerState(NamedTuple):
+    """The norms and cosines are those of `average`. `memory` is the aggregator's."""
+
+    task_weights: jax.Array
+    task_norms: jax.Array
+    task_cosines: jax.Array
+    average: average_gram.AverageGram
+    memory: Any
+
+
+def gradient_balancer(
+    aggregator: lift.Aggregator,
+    *,
+    decay: arguments.Scalar = 0.5,
+    sketch_size: int | None = None,
+) -> GradientBalancer:
+    """Turns an aggregator into loss weights, for a trainer whose step can't change.
+
+    Measure the tasks' gradients whenever you like, in a program of its own. The
+    aggregator solves from a running average of their Gram matrices, and
+    `state.task_weights` are its weights over the sum of their absolute values. They are
+    equal at first, and a task that was never measured gets the mean of the others'.
+
+    A row that is masked, zero or not finite doesn't enter the average. A measurement
+    with a norm over 10 times from the average's replaces it. If the aggregator gives no
+    task any weight, the last weights stay.
+
+    Args:
+      aggregator: One that gets its weights from the Gram matrix, or `measure_on` of
+        one.
+      decay: The weight of the past in the average. The first matrix is taken whole.
+      sketch_size: Take the cosines from `sketch`es of this size, such as `2**16`, and
+        the norms exactly. Lazy rows with `chunk_size=1` are then made one at a time.
+
+    Returns:
+      `init() -> state`; `measure(state, grads, **extra_args) -> state`, for stacked
+      gradients and what an aggregator's `update` takes; and `loss(state, losses, *,
+      row_mask=None)`, the live tasks' weighted mean. For a trainer that takes a weight
+      for each example, use `example_weights` in place of `loss`.
+
+    Examples:
+      >>> balancer = surgery.gradient_balancer(surgery.equal_norms(2))
+      >>> state = balancer.measure(balancer.init(), jnp.array([[3.0, 0.0], [0.0, 1.0]]))
+      >>> print(state.task_weights.round(4))
+      [0.25 0.75]
+    """
+    inner, selections = measure_on.taken_apart(
+        arguments.transformation("aggregator", aggregator)
+    )
+    decay = arguments.decay_rate("decay", decay, below=1)
+    gram_of = average_gram.measuring(sketch_size)
+    rule, roster = average_gram.rule_of(inner, "gradient_balancer")
+    count = roster.count
+
+    def init(*params: Any) -> GradientBalancerState:
+        if params:
+            raise TypeError(
+                "A gradient balancer's init takes no parameters. It stands outside "
+                "optax.chain; in a chain, use amortized."
+            )
+        weights = jnp.ones(count) / count
+        return GradientBalancerState(
+            weights,
+            jnp.zeros(count),
+            jnp.zeros((count, count)),
+            average_gram.empty(count, weights.dtype),
+            _memory_of(inner.init(jnp.zeros(()))),
+        )
+
+    @promoting
+    def measure(
+        state: GradientBalancerState, grads: PyTree, **extra_args: Any
+    ) -> GradientBalancerState:
+        _check_state(state, count)
+        params = extra_args.pop("params", None)
+        if params is None:
+            _warn_of_pair(grads)
+        rows = read_rows(grads, params, extra_args, roster=roster)
+        if selections:
+            rows = rows.subset(measure_on.find(selections, row_like(grads)))
+        old, dtype = state.average, state.task_weights.dtype
+        measured = optax.tree.cast(gram_of(rows), dtype)
+        average = average_gram.update(old, measured, rows.live, decay).average
+        # With no past to keep, the average forgets any task that a measurement lacks.
+        known = average.presence > 0
+        tasks = from_gram(average.gram, average.factors, known)
+        weights, inner_state = rule(
+            tasks,
+            _with_memory(inner.init(jnp.zeros(())), state.memory),
+            {"loss_mask": rows.live} | extra_args,
+        )
+        shares = _as_shares(weights, known, state.task_weights)
+        new_state = GradientBalancerState(
+            shares,
+            tasks.stats.norms,
+            tasks.stats.cosines,
+            average,
+            _memory_of(inner_state),
+        )
+        return rows.replicate(buffers.cast_like(new_state, state), axes=2)
+
+    @promoting
+    def loss(
+        state: GradientBalancerState, losses: Any, *, row_mask: Any = None
+    ) -> jax.Array:
+        _check_state(state, count)
+        roster.check(losses=losses, row_mask=row_mask)
+        mask = read_mask({"row_mask": row_mask}, count)
+        live = True if mask is None else mask
+        vector = jnp.where(live, widen(arguments.losses("losses", losses, count)), 0)
+        weights = jnp.where(live, lax.stop_gradient(state.task_weights), 0)
+        return jnp.sum(divide(weights, jnp.abs(weights).sum()) * vector)
+
+    return GradientBalancer(init, measure, loss)
+
+
+@jax.jit
+def _as_shares(weights: lift.Weights, known: jax.Array, last: jax.Array) -> jax.Array:
+    """A gain is positive, and so cancels."""
+    values = divide(weights.values, jnp.abs(weights.values).max())
+    values = jnp.where(known, values, mean(values, known))
+    total = jnp.abs(values).sum()
+    return jnp.where(jnp.isfinite(total) & (total > 0), divide(values, total), last)
+
+
+def _has_diagnostics(node: Any) -> bool:
+    return isinstance(node, lift.GramState)
+
+
+def _memory_of(inner_state: Any) -> Any:
+    """Without its weights, norms and cosines, which `metrics` would find twice."""
+    return jax.tree.map(
+        lambda x: x.memory if _has_diagnostics(x) else x,
+        inner_state,
+        is_leaf=_has_diagnostics,
+    )
+
+
+def _with_memory(fresh_state: Any, memory: Any) -> Any:
+    return jax.tree.map(
+        lambda x, kept: x._replace(memory=kept) if _has_diagnostics(x) else kept,
+        fresh_state,
+        memory,
+        is_leaf=_has_diagnostics,
+    )
+
+
+def _warn_of_pair(grads: PyTree) -> None:
+    """Not an error, since the parameters may be a pair that starts with a scalar."""
+    is_pair = type(grads) is tuple and len(grads) == 2
+    if is_pair and isinstance(grads[0], jax.Array) and grads[0].ndim == 1:
+        warnings.warn(
+            "grads looks like the pair (losses, grads), whose losses would be measured "
+            "as a gradient. Pass its second part, or params= if it is no such pair.",
+            stacklevel=2,
+        )
+
+
+def _check_state(state: Any, count: int) -> None:
+    if not isinstance(state, GradientBalancerState):
+        raise TypeError(
+            "A gradient balancer takes its state from init() first, but got a "
+            f"{type(state).__name__}. To restore one, give init() as the target."
+        )
+    if jnp.shape(state.task_weights) != (count,):
+        raise ValueError(
+            f"The state has weights of shape {jnp.shape(state.task_weights)}, but the "
+            f"aggregator has {count} tasks. With other tasks, start again from init()."
+        )
+    if jnp.finfo(state.average.gram.dtype).bits < 32:
+        raise TypeError(
+            f"The balancer's state has been cast to {state.average.gram.dtype}, which "
+            "can't hold its average. Leave it out of the cast."
+        )

@@ -1,0 +1,97 @@
+"""The lengths of the rows and the angles between them, at any scale."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_surgery._core import meshes
+from optax_surgery._core.numerics import divide, nan_where, normalizer
+from optax_surgery._rows.rows import Rows, mean_weights
+
+# A weight is about a ratio of norms, and must fit in the dtype with room to spare.
+_SMALLEST_RATIO = {32: 2.0**-100, 64: 2.0**-900}
+
+
+class TaskStats(NamedTuple):
+    """Norms, `[rows]`, and cosines, `[rows, rows]`. A zero row's cosines are all 0."""
+
+    norms: jax.Array
+    cosines: jax.Array
+
+
+class Geometry(NamedTuple):
+    """What a method knows of the rows. Masked and non-finite rows appear as zero rows.
+
+    Attributes:
+      relative_norms: Norms as fractions of the largest.
+      cosines: Cosines, with 1 on the diagonal for every row but a zero one.
+      stats: The norms themselves and the cosines, with NaN for a non-finite row.
+      log_scale: The logarithm of the largest norm.
+      live: The rows that count.
+      broken: The rows that count and hold a NaN or an infinity.
+    """
+
+    relative_norms: jax.Array
+    cosines: jax.Array
+    stats: TaskStats
+    log_scale: jax.Array
+    live: jax.Array
+    broken: jax.Array
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.cosines.dtype
+
+    @property
+    def num_live(self) -> jax.Array:
+        return self.live.sum(dtype=self.dtype)
+
+    @property
+    def mean_weights(self) -> jax.Array:
+        return mean_weights(self.live, self.dtype)
+
+    def to_weights(self, lengths: jax.Array) -> jax.Array:
+        """The weights that take these lengths along the rows' directions."""
+        return divide(lengths, self.relative_norms)
+
+
+def measure(rows: Rows) -> Geometry:
+    return from_gram(*rows.rescaled_gram(), rows.live)
+
+
+@jax.jit
+def from_gram(gram: jax.Array, factors: jax.Array, live: jax.Array) -> Geometry:
+    """From the Gram matrix of the rows, each taken times its factor."""
+    broken = live & ~jnp.isfinite(jnp.diag(gram))
+    present = live & ~broken & (jnp.diag(gram) > 0)
+    # Exact factors keep every divisor near 1, since a derivative squares it.
+    diagonal = jnp.where(present, jnp.diag(gram), 1)
+    exact = normalizer(jnp.sqrt(lax.stop_gradient(diagonal)))
+    both = present[:, None] & present[None, :]
+    scaled = jnp.where(both, gram, 0) * exact[:, None] * exact[None, :]
+    roots = jnp.sqrt(diagonal * exact * exact)
+    cosines = (scaled + scaled.T) / (2 * jnp.outer(roots, roots))
+    cosines = jnp.where(jnp.diag(present), 1, jnp.clip(cosines, -1, 1))
+    lengths = jnp.where(present, roots / exact, 0)
+
+    # In two steps, since a norm may overflow where the row's entries don't.
+    unit = jnp.where(jnp.max(lengths / factors) > 2.0**72, 2.0**-64, 1).astype(
+        gram.dtype
+    )
+    relative = lengths * (unit / jnp.where(present, factors, 1))
+    largest = jnp.where(relative.any(), relative.max(), unit)
+    exact = normalizer(lax.stop_gradient(largest))
+    floor = _SMALLEST_RATIO[jnp.finfo(relative.dtype).bits]
+    norms = jnp.where(
+        present, jnp.maximum(relative * exact / (largest * exact), floor), 0
+    )
+    log_scale = jnp.log(largest) - jnp.log(unit)
+
+    reported = nan_where(broken[:, None] | broken[None, :], cosines)
+    stats = TaskStats(
+        nan_where(broken, lengths / factors),
+        meshes.replicate_leading(reported, 2, gram),
+    )
+    return Geometry(norms, cosines, stats, log_scale, live, broken)

@@ -1,0 +1,188 @@
+"""`Rows` whose every product is a backward pass."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_surgery._autodiff import mapping
+from optax_surgery._core import arguments, meshes, numerics
+from optax_surgery._core.paths import PyTree
+from optax_surgery._core.scaling import Rescued, sum_grams
+from optax_surgery._jaxpr import scans
+from optax_surgery._rows.dense import Dense, spread
+from optax_surgery._rows.lazy.leaf import Backward
+from optax_surgery._rows.rows import Corner, Piece, Swept, Vector
+from optax_surgery._rows.stored import StoredRows
+
+
+@dataclasses.dataclass(frozen=True)
+class LazyRows:
+    """The `indices` of the leaves of `backward`; the rest is as in `StoredRows`."""
+
+    backward: Backward
+    indices: Sequence[int]
+    mask: jax.Array | None
+    count: int
+    row_axes: meshes.Axes = ()
+
+    @property
+    def num_leaves(self) -> int:
+        return len(self.indices)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return numerics.real_dtype(self._params)
+
+    @property
+    def live(self) -> jax.Array:
+        return jnp.ones(self.count, bool) if self.mask is None else self.mask
+
+    @property
+    def _params(self) -> Vector:
+        return [self.backward.params[i] for i in self.indices]
+
+    def gram(self) -> jax.Array:
+        if self.backward.present:
+            rows, places = self._present()
+            return spread(
+                spread(rows.gram(), places, self.count), places, self.count, 1
+            )
+        return self._sum(lambda piece: self.for_products(piece).gram())
+
+    def rescaled_gram(self, by_leaf: bool = False) -> Rescued:
+        if self.backward.present:
+            rows, places = self._present()
+            gram, factors = rows.rescaled_gram(by_leaf)
+            gram = spread(spread(gram, places, self.count, -1), places, self.count, -2)
+            return Rescued(gram, spread(factors, places, self.count, -1, fill=1))
+        swept = self.sweep(lambda piece: Swept(self.for_products(piece).scaled_gram()))
+        grams = [_astype(x.summary, self.dtype) for x in swept]
+        if by_leaf:
+            return jax.tree.map(lambda *xs: jnp.stack(xs), *map(sum_grams, grams))
+        return sum_grams(jax.tree.map(lambda *xs: jnp.concatenate(xs), *grams))
+
+    def inner(self, vector: Vector) -> jax.Array:
+        def product(piece: Piece) -> jax.Array:
+            return piece.rows.inner([piece.cut(vector[piece.leaf])])
+
+        return self.each(lambda rows: rows._sum(product))
+
+    def combine(self, weights: jax.Array) -> Vector:
+        if not self.indices:
+            return []
+        weights = jnp.where(self.live, weights.astype(self.dtype), 0)
+        unit = self.backward.span.unit(weights)
+        local = jax.tree.map(self.local_rows, (weights * unit, self.mask))
+        sums = self.backward.weighted(*local)
+        parts = [numerics.widen(sums[i]) for i in self.indices]
+        parts = lax.psum(parts, self.row_axes) if self.row_axes else parts
+        parts = [x * numerics.as_factor(1 / unit, x.dtype) for x in parts]
+        if self.mask is None:
+            return parts
+        return [jnp.where(self.mask.any(), x, 0) for x in parts]
+
+    def fold_gain(
+        self, weights: jax.Array, gain: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        fits = self.backward.span.holds(jnp.where(self.live, weights * gain, 0))
+        return weights * jnp.where(fits, gain, 1), jnp.where(fits, 1, gain)
+
+    def sweep(self, visit: Callable[[Piece], Swept]) -> list[Swept]:
+        def program() -> tuple[None, dict[int, jax.Array]]:
+            terms = self.backward.terms()
+            return None, {leaf: terms[i] for leaf, i in enumerate(self.indices)}
+
+        def on_terms(leaf: int, terms: jax.Array, corner: Corner) -> Swept:
+            rows = self._holding([self.backward.to_rows(terms)])
+            summary, part = visit(Piece(leaf, rows, corner, shapes[leaf]))
+            return Swept(summary, _divided_like(part, self._params[leaf]))
+
+        if not arguments.is_tracing():  # a rebuilt loop would compile at every call
+            return self.stored().sweep(visit)
+        shapes = list(map(jnp.shape, self._params))
+        corners = {leaf: [0] * len(shape) for leaf, shape in enumerate(shapes)}
+        swept = scans.sweep(program, on_terms, corners)[1]
+        return [swept[leaf] for leaf in range(self.num_leaves)]
+
+    def each(self, fn: Callable[[Self], PyTree]) -> PyTree:
+        if self.backward.present:
+            rows, places = self._present()
+            return jax.tree.map(lambda x: spread(x, places, self.count), rows.each(fn))
+        if (row := self.backward.row) is None:
+            return fn(self)
+        devices = self.count // self.backward.count
+
+        def of_one(index: jax.Array) -> PyTree:
+            one = dataclasses.replace(
+                self.backward,
+                count=1,
+                terms=lambda: [x[None] for x in row(index)],
+                # No update ties the row to its parameters' Auto axes, so without this
+                # every device would be sent all of it, and would reduce all of it.
+                to_rows=meshes.spread_within_rows,
+                by_example=False,
+                row=None,
+            )
+            return fn(dataclasses.replace(self, backward=one, mask=None, count=devices))
+
+        # In `shard_map`, each device takes its own rows in step with the others.
+        results = mapping.map_each(of_one, jnp.arange(self.backward.count), 1)
+        return jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), results)
+
+    def masked(self, mask: jax.Array | None) -> Self:
+        return dataclasses.replace(self, mask=mask)
+
+    def subset(self, leaves: Sequence[int]) -> Self:
+        return dataclasses.replace(self, indices=[self.indices[i] for i in leaves])
+
+    def stored(self) -> StoredRows:
+        if arguments.is_tracing():
+            swept = self.sweep(lambda x: Swept(None, x.rows.leaves[0].to_array()))
+            return self._holding([x.part for x in swept])
+        terms = self.backward.terms()
+        return self._holding([self.backward.to_rows(terms[i]) for i in self.indices])
+
+    def local_rows(self, per_row: jax.Array) -> jax.Array:
+        return self._holding([]).local_rows(per_row)
+
+    def replicate(self, state: PyTree, axes: int = 1) -> PyTree:
+        return self._holding(self.backward.params[:1]).replicate(state, axes=axes)
+
+    def _present(self) -> tuple[Self, jax.Array]:
+        assert self.backward.present
+        backward, places = self.backward.present
+        few = dataclasses.replace(self, backward=backward, mask=None, count=len(places))
+        return few, places
+
+    def _holding(self, arrays: Vector) -> StoredRows:
+        leaves = [Dense(x) for x in arrays]
+        return StoredRows(list(leaves), self.mask, self.count, self.row_axes)
+
+    def for_products(self, piece: Piece) -> StoredRows:
+        """Examples' rows lie where the examples do, which Auto axes don't show."""
+        if not self.backward.by_example:
+            return piece.rows
+        arrays = [leaf.to_array() for leaf in piece.rows.leaves]
+        return self._holding(list(map(meshes.spread_within_rows, arrays)))
+
+    def _sum(self, product: Callable[[Piece], jax.Array]) -> jax.Array:
+        swept = self.sweep(lambda piece: Swept(product(piece)))
+        return jnp.concatenate([x.summary.astype(self.dtype) for x in swept]).sum(0)
+
+
+def _divided_like(part: jax.Array | None, param: jax.Array) -> jax.Array | None:
+    """Before it is stacked, or each device would hold all layers of a sum of rows."""
+    if part is None or part.ndim != jnp.ndim(param):
+        return part
+    dimensions = zip(meshes.spec(param), part.shape, jnp.shape(param))
+    return meshes.reshard(
+        part, [axes if a == b else () for axes, a, b in dimensions], param
+    )
+
+
+def _astype(tree: PyTree, dtype: jnp.dtype) -> PyTree:
+    return jax.tree.map(lambda x: x.astype(dtype), tree)

@@ -1,0 +1,157 @@
+"""The public operations on stacked gradients."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from optax_surgery._core import arguments, meshes, prng
+from optax_surgery._core.norms import vector_norms
+from optax_surgery._core.numerics import promoting
+from optax_surgery._core.paths import PyTree
+from optax_surgery._core.tasks import Roster
+from optax_surgery._kernels.count_sketch import sketch_rows
+from optax_surgery._rows.geometry import TaskStats, measure
+from optax_surgery._rows.reading import read_rows
+from optax_surgery._rows.rows import Rows, Swept
+from optax_surgery._rows.trees import as_update, is_factored_leaf, refill_grads
+
+
+@promoting
+def gram(grads: PyTree, *, params: PyTree = None) -> jax.Array:
+    """The inner products between rows, `[rows, rows]`, in at least float32.
+
+    A complex entry counts as two real ones. The result overflows for norms past 1e19
+    in float32; `task_stats` doesn't.
+
+    In `shard_map`, `params` shows whether the rows or the parameters are divided. The
+    result covers all devices' rows.
+
+    Examples:
+      >>> surgery.gram({"w": jnp.array([[1.0, 0.0], [-1.0, 1.0]])}).tolist()
+      [[1.0, -1.0], [-1.0, 2.0]]
+    """
+    return read_rows(grads, params).gram()
+
+
+@promoting
+def inner(grads: PyTree, vector: PyTree) -> jax.Array:
+    """The inner product of each row with `vector`, a tree shaped like `params`.
+
+    Examples:
+      >>> surgery.inner(jnp.array([[1.0, 0.0], [-1.0, 1.0]]), jnp.ones(2)).tolist()
+      [1.0, 0.0]
+    """
+    if vector is None:
+        raise TypeError("vector must be a tree shaped like params, got None.")
+    rows = read_rows(grads, vector, like="vector")
+    products = rows.inner([jnp.asarray(part) for part in jax.tree.leaves(vector)])
+    return rows.local_rows(products)
+
+
+@promoting
+def combine(
+    grads: PyTree,
+    weights: arguments.PerTask,
+    *,
+    row_mask: arguments.PerTask | None = None,
+) -> PyTree:
+    """The sum of `weights[i]` times row i, in the gradients' dtypes.
+
+    A row that `row_mask` leaves out has no effect, even if it or its weight is NaN.
+    In `shard_map`, the weights and the sum are of this device's rows.
+
+    Examples:
+      >>> surgery.combine(jnp.array([[1.0, 0.0], [-1.0, 1.0]]), [2.0, 1.0]).tolist()
+      [1.0, 1.0]
+    """
+    rows = read_rows(grads, None, {"row_mask": row_mask}, local=True)
+    Roster(rows.count).check(weights=weights, row_mask=row_mask)
+    vector = arguments.vector("weights", weights, rows.count)
+    if jnp.iscomplexobj(vector):
+        raise TypeError(f"weights must be real, got {vector.dtype}.")
+    vector = jnp.where(rows.live, meshes.replicate(vector), jnp.zeros((), vector.dtype))
+    return as_update(rows.combine(vector), grads, None)
+
+
+@promoting
+def task_stats(
+    grads: PyTree, *, row_mask: arguments.PerTask | None = None, params: PyTree = None
+) -> TaskStats:
+    """The rows' `.norms`, `[rows]`, and `.cosines`, `[rows, rows]`, at any scale.
+
+    A zero row has cosine 0 with every row, itself included. A row that `row_mask`
+    leaves out reads as a zero row. `params` is as for `gram`.
+
+    Examples:
+      >>> stats = surgery.task_stats(jnp.array([[2.0, 0.0], [-1.0, 0.0]]))
+      >>> stats.norms.tolist(), stats.cosines.tolist()
+      ([2.0, 1.0], [[1.0, -1.0], [-1.0, 1.0]])
+    """
+    return measure(read_rows(grads, params, {"row_mask": row_mask})).stats
+
+
+@promoting
+def row_norms(grads: PyTree, *, params: PyTree = None) -> jax.Array:
+    """The norm of each row, `[rows]`, at any scale. It forms no Gram matrix.
+
+    `params` is as for `gram`. In `shard_map`, a device gets the norms of its own rows.
+
+    Examples:
+      >>> surgery.row_norms({"a": jnp.array([3.0, 0.0]), "b": jnp.array([4.0, 1.0])})
+      Array([5., 1.], dtype=float32)
+    """
+
+    def of_rows(rows: Rows) -> jax.Array:
+        swept = rows.sweep(lambda piece: Swept(piece.rows.norms()))
+        return total_norms([x.summary for x in swept], rows.dtype)
+
+    rows = read_rows(grads, params)
+    return rows.local_rows(rows.each(of_rows))
+
+
+def total_norms(by_leaf: Sequence[jax.Array], dtype: jnp.dtype) -> jax.Array:
+    """The rows' norms, from those of each leaf's pieces."""
+    pieces = jnp.concatenate([x.astype(dtype) for x in by_leaf])
+    return vector_norms([[pieces.T]], 1)[0]
+
+
+@promoting
+def sketch(
+    grads: PyTree, size: int, *, key: prng.Key = 0, params: PyTree = None
+) -> jax.Array:
+    """A random linear map of each row to `size` numbers: an array `[rows, size]`.
+
+    Inner products between sketches are unbiased, and cosines are right to about
+    `1 / sqrt(size)`. The map depends on `key` and the parameters' shapes alone, so
+    sketches from different steps can be compared. The result is itself stacked
+    gradients, for `task_stats` and the other products.
+
+    `params` is as for `gram`. In `shard_map`, a device gets its own rows' sketches.
+
+    Examples:
+      >>> rows = jnp.stack([jnp.ones(50_000), -jnp.ones(50_000)])
+      >>> print(surgery.task_stats(surgery.sketch(rows, 64)).cosines[0].round(4))
+      [ 1. -1.]
+    """
+    size = arguments.integer("size", size)
+    rows = read_rows(grads, params)
+    return rows.local_rows(sketch_rows(rows, size, prng.data(key)))
+
+
+@promoting
+def to_dense(grads: PyTree) -> PyTree:
+    """Stacked gradients as plain arrays, `[rows, *param.shape]`, however they are held.
+
+    Examples:
+      >>> f = surgery.value_and_task_grads(lambda w: w**2, lazy=True)
+      >>> surgery.to_dense(f(jnp.array([1.0, 3.0]))[1]).tolist()
+      [[2.0, 0.0], [0.0, 6.0]]
+    """
+    rows = read_rows(grads, local=True).stored()
+    return refill_grads(grads, [x.to_array() for x in rows.leaves])
+
+
+def is_factored(grads: PyTree) -> PyTree:
+    """A tree shaped like `params`: True where the gradient is held as factors."""
+    return jax.tree.map(is_factored_leaf, grads, is_leaf=is_factored_leaf)

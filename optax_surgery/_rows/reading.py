@@ -1,0 +1,266 @@
+"""Reads a user's tree as `Rows`, or says why it isn't stacked gradients."""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import KeyPath
+
+from optax_surgery._core import arguments, meshes
+from optax_surgery._core.paths import PyTree, bare_leaves, describe, names
+from optax_surgery._core.tasks import Roster
+from optax_surgery._rows.dense import Dense
+from optax_surgery._rows.factored.leaf import Factored
+from optax_surgery._rows.factored.seal import unsealed
+from optax_surgery._rows.lazy.leaf import Lazy
+from optax_surgery._rows.lazy.rows import LazyRows
+from optax_surgery._rows.leaf import Leaf
+from optax_surgery._rows.paired import PairedRows
+from optax_surgery._rows.rows import Rows
+from optax_surgery._rows.stored import StoredRows
+from optax_surgery._rows.trees import is_factored_leaf, row_like
+
+_REMEDY = (
+    "Gradients must be stacked, [rows, *param.shape]: take them with "
+    "value_and_task_grads or value_and_example_grads instead of jax.grad, and put the "
+    "aggregator first in the chain, outside any of Optax's wrappers."
+)
+
+
+def read_rows(
+    grads: PyTree,
+    params: PyTree = None,
+    extra_args: Mapping[str, Any] | None = None,
+    *,
+    roster: Roster | None = None,
+    like: str = "params",
+    local: bool = False,
+) -> Rows:
+    """Checks `grads` against whatever is given. `like` names `params` in errors.
+
+    `local` is for a reader that takes nothing from other devices, and so needn't know
+    what `shard_map` divides. Without `params`, it gets this device's rows.
+    """
+    if roster and roster.paired:
+        return _read_pair(grads, params, extra_args or {}, roster)
+    entries = bare_leaves(grads, is_leaf=is_factored_leaf)
+    if not entries:
+        raise ValueError(f"The gradients hold no arrays. {_REMEDY}")
+    paths = [path for path, _ in entries]
+    leaves = [_read_leaf(path, value) for path, value in entries]
+    row_axes: meshes.Axes = ()
+    num_tasks = roster.count if roster else None
+    if params is not None:
+        row_axes = _compare(paths, leaves, params, like)
+    elif not local:
+        row_axes = _row_axes_without_params(leaves, num_tasks)
+    count = _count_rows(paths, leaves, num_tasks, row_axes)
+    if num_tasks is not None and count != num_tasks:
+        raise ValueError(
+            f"The gradient at {describe(paths[0])} has {count} rows, but num_tasks is "
+            f"{num_tasks}. Set num_tasks to the number of losses, nested ones "
+            "included, or has_aux=True if one is only a metric."
+            f"{f' {_REMEDY}' if params is None else ''}"
+        )
+    (roster or Roster(count)).check_call(extra_args or {})
+    mask = read_mask(extra_args or {}, count, row_axes)
+    if any(isinstance(leaf, Lazy) for leaf in leaves):
+        indices = _lazy_indices(paths, leaves)
+        return LazyRows(leaves[0].backward, indices, mask, count, row_axes)
+    return StoredRows(leaves, mask, count, row_axes)
+
+
+def _read_pair(
+    grads: PyTree, params: PyTree, extra_args: Mapping[str, Any], roster: Roster
+) -> Any:
+    roster = dataclasses.replace(roster, paired=False)
+    first = read_rows(grads, params, extra_args, roster=roster)
+    if (others := extra_args.get("other_grads")) is None:
+        raise TypeError(
+            "This aggregator needs the same tasks' gradients on a second, independent "
+            "batch: call tx.update(grads, state, params, other_grads=others), or "
+            "surgery.apply_gradients(state, grads, other_grads=others) for a "
+            "TrainState."
+        )
+    try:
+        like = row_like(grads) if params is None else params
+        return PairedRows(first, read_rows(others, like, extra_args, roster=roster))
+    except ValueError as error:
+        raise ValueError(f"In other_grads: {error}") from error
+
+
+def _lazy_indices(paths: list[KeyPath], leaves: list[Any]) -> list[int]:
+    for path, leaf in zip(paths, leaves):
+        if not isinstance(leaf, Lazy) or leaf.backward is not leaves[0].backward:
+            raise TypeError(
+                "Lazy gradients must all come from one call, but the one at "
+                f"{describe(path)} is from elsewhere, or has been replaced. Make them "
+                "arrays with to_dense before you mix or change them."
+            )
+    return [leaf.index for leaf in leaves]
+
+
+def _read_leaf(path: KeyPath, value: Any) -> Any:
+    if isinstance(value, Lazy):
+        return value
+    if isinstance(value, Factored):
+        return unsealed(value, describe(path))
+    dtype = getattr(value, "dtype", None)
+    if dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(
+            f"Gradients must be floating-point arrays, but {describe(path)} is "
+            f"{type(value).__name__ if dtype is None else dtype}. Convert it, or leave "
+            "it out of the parameters that you train."
+        )
+    if value.ndim == 0:
+        raise ValueError(f"The gradient at {describe(path)} is a scalar. {_REMEDY}")
+    return Dense(jnp.asarray(value))
+
+
+def _compare(
+    paths: list[KeyPath], leaves: list[Leaf], params: PyTree, like: str
+) -> meshes.Axes:
+    """Returns the `shard_map` axes over which the gradients vary and `params` don't."""
+    entries = bare_leaves(params)
+    for path, entry in itertools.zip_longest(paths, entries):
+        if path is None or entry is None or names(path) != names(entry[0]):
+            mine = "nothing" if path is None else describe(path)
+            theirs = "nothing" if entry is None else describe(entry[0])
+            raise ValueError(
+                f"The gradients must be a tree like {like}, but have {mine} where "
+                f"{like} has {theirs}. For an Equinox model, pass "
+                "eqx.filter(model, eqx.is_inexact_array)."
+            )
+    extra = []
+    for path, leaf, (_, param) in zip(paths, leaves, entries):
+        if leaf.shape[1:] != jnp.shape(param):
+            raise ValueError(
+                f"The gradient at {describe(path)} has shape {leaf.shape}, and {like} "
+                f"has shape {jnp.shape(param)} there. {_REMEDY}"
+            )
+        own = meshes.varying(param)
+        extra.append(tuple(axis for axis in _varying(leaf) if axis not in own))
+    row_axes = max(extra, key=len)
+    for path, axes, (_, param) in zip(paths, extra, entries):
+        if set(axes) - set(row_axes) or set(row_axes) & set(meshes.varying(param)):
+            raise ValueError(
+                f"In shard_map, the rows are divided over {row_axes} in some leaves "
+                f"but not in {describe(path)}. Divide every leaf's rows the same way, "
+                "or give each device all rows with lax.all_to_all."
+            )
+    return row_axes
+
+
+def _row_axes_without_params(leaves: list[Any], num_tasks: int | None) -> meshes.Axes:
+    """An array's type shows that it is divided, but not along which dimension."""
+    # An axis that divides the rows does so in every leaf.
+    each = list(map(_varying, leaves))
+    axes = [x for x in each[0] if all(x in own for own in each)]
+    doubtful = axes
+    if all(isinstance(leaf, Lazy) for leaf in leaves):
+        axes = [x for x in axes if x in leaves[0].backward.loss_axes]
+        doubtful = [x for x in axes if any(x in leaf.param_axes for leaf in leaves)]
+    if unknown := tuple(x for x in doubtful if lax.axis_size(x) > 1):
+        problem = (
+            f"In shard_map, every leaf of the gradients varies over {unknown}, and "
+            "nothing shows whether that divides the rows or the parameters. Pass the "
+            "parameters too, as they came into shard_map: gram(grads, params=params), "
+            "or tx.update(grads, state, params)."
+        )
+        if leaves[0].shape[0] != num_tasks:
+            raise ValueError(problem)
+        # With a row for every task it is the parameters, unless a mean was forgotten.
+        warnings.warn(f"{problem} Taking it to be the parameters.", stacklevel=2)
+    return tuple(x for x in axes if x not in doubtful)
+
+
+def _varying(leaf: Any) -> meshes.Axes:
+    held = leaf.param if isinstance(leaf, Lazy) else leaf
+    return meshes.varying(*jax.tree.leaves(held))
+
+
+def _count_rows(
+    paths: list[KeyPath], leaves: list[Leaf], num_tasks: int | None, axes: meshes.Axes
+) -> int:
+    devices = lax.axis_size(axes) if axes else 1
+    first = leaves[0].shape[0]
+    for path, leaf in zip(paths, leaves):
+        rows = leaf.shape[0]
+        if rows == num_tasks and devices > 1:
+            raise ValueError(
+                f"In shard_map, the gradients differ from device to device over {axes} "
+                "while the parameters don't, so each device would resolve its own "
+                f"conflicts. Average them first: lax.pmean(grads, {axes}). For lazy "
+                "or factored ones, call lax.pmean on the losses instead, inside the "
+                "loss function."
+            )
+        if rows != first:
+            raise ValueError(
+                f"The gradient at {describe(path)} has {rows} rows, but the one at "
+                f"{describe(paths[0])} has {first}. {_REMEDY}"
+            )
+    if first == 0:
+        raise ValueError("The gradients have no rows. Give at least one.")
+    return first * devices
+
+
+def read_mask(
+    extra_args: Mapping[str, Any], count: int, row_axes: meshes.Axes = ()
+) -> jax.Array | None:
+    """The rows that `row_mask` and `row_counts` both keep; None if neither is given."""
+    counts = read_counts(extra_args, count, row_axes)
+    # A count of NaN keeps its row, so that whatever made the NaN can show.
+    counted = None if counts is None else ~(counts <= counts.dtype.type(0))
+    if extra_args.get("row_mask") is None:
+        return counted
+    whole = _all_rows("row_mask", extra_args["row_mask"], row_axes)
+    mask = meshes.replicate(arguments.vector("row_mask", whole, count))
+    if mask.dtype != bool:
+        raise TypeError(
+            f"row_mask must be boolean, got {mask.dtype}. It marks the rows that "
+            "count, as in counts > 0; to weight them, scale the losses."
+        )
+    return mask if counted is None else mask & counted
+
+
+def read_counts(
+    extra_args: Mapping[str, Any], count: int, row_axes: meshes.Axes = ()
+) -> jax.Array | None:
+    if extra_args.get("row_counts") is None:
+        return None
+    whole = _all_rows("row_counts", extra_args["row_counts"], row_axes)
+    return meshes.replicate(arguments.counts("row_counts", whole, count))
+
+
+def _all_rows(name: str, values: Any, row_axes: meshes.Axes) -> Any:
+    if not isinstance(values, jax.Array) or not (axes := meshes.varying(values)):
+        return values
+    if axes != row_axes:
+        raise ValueError(
+            f"In shard_map, {name} varies over {axes}, and the rows over {row_axes}. "
+            "Divide it as the rows are, or pass it whole."
+        )
+    return meshes.all_gather(values, axes)
+
+
+def read_losses(extra_args: dict[str, Any], count: int, dtype: jnp.dtype) -> jax.Array:
+    """With 0 for a task that `multi_steps` has a row of, but no loss."""
+    if extra_args.get("task_losses") is None:
+        raise TypeError(
+            "This aggregator needs the losses: call tx.update(grads, state, params, "
+            "task_losses=losses), or surgery.apply_gradients(state, grads, "
+            "task_losses=losses) for a TrainState."
+        )
+    losses = arguments.losses("task_losses", extra_args["task_losses"], count)
+    if meshes.varying(losses):
+        raise ValueError(
+            f"In shard_map, task_losses varies over {meshes.varying(losses)}. Average "
+            "it first with lax.pmean."
+        )
+    losses = meshes.replicate(losses).astype(dtype)
+    return jnp.where(extra_args.get("loss_mask", True), losses, 0)

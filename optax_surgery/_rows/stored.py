@@ -1,0 +1,178 @@
+"""Rows that are held in memory, as dense or factored leaves."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_surgery._core import meshes, numerics
+from optax_surgery._core.paths import PyTree
+from optax_surgery._core.scaling import Rescued
+from optax_surgery._kernels.contraction import reduce_rows
+from optax_surgery._rows.colocated import (
+    Colocated,
+    colocate,
+    gatherable,
+    sum_over_leaves,
+    sum_products,
+)
+from optax_surgery._rows.dense import Dense
+from optax_surgery._rows.factored.leaf import Factored
+from optax_surgery._rows.leaf import Leaf
+from optax_surgery._rows.rows import Piece, Swept, Vector, mean_weights
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["leaves", "mask"],
+    meta_fields=["count", "row_axes"],
+)
+@dataclasses.dataclass(frozen=True)
+class StoredRows:
+    """`Rows`, wherever the user's program has put them.
+
+    Attributes:
+      leaves: One for each parameter.
+      mask: Which rows count, or None for all of them.
+      count: The number of rows, over all devices.
+      row_axes: The `shard_map` axes over which the rows are divided.
+    """
+
+    leaves: list[Leaf]
+    mask: jax.Array | None
+    count: int
+    row_axes: meshes.Axes = ()
+
+    @property
+    def num_leaves(self) -> int:
+        return len(self.leaves)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return numerics.real_dtype(self.leaves)
+
+    @property
+    def live(self) -> jax.Array:
+        return jnp.ones(self.count, bool) if self.mask is None else self.mask
+
+    @jax.jit
+    def gram(self) -> jax.Array:
+        return self.colocated().gram()
+
+    @jax.jit(static_argnames="by_leaf")
+    def rescaled_gram(self, by_leaf: bool = False) -> Rescued:
+        return self.colocated().rescaled_gram(self.live, by_leaf)
+
+    @jax.jit
+    def scaled_gram(self) -> Rescued:
+        """With no branch, for which a GPU would wait on the host in every layer."""
+        whole = self.colocated()
+        peaks = whole.peaks()
+        # The square of a zero row's factor would overflow, and turn its zeros into NaN.
+        factors = numerics.normalizer(jnp.where(peaks == 0, 1, peaks))
+        return Rescued(whole.gram(factors), factors)
+
+    @jax.jit
+    def inner(self, vector: Vector) -> jax.Array:
+        if self.row_axes:
+            rows = self.colocated()
+            return rows.inner(rows.shard(vector))
+        parts = [leaf.inner(part) for leaf, part in zip(self.leaves, vector)]
+        return sum_over_leaves(parts, self.dtype)
+
+    @jax.jit
+    def combine(self, weights: jax.Array) -> Vector:
+        weights, mask = jax.tree.map(self.local_rows, (weights, self.mask))
+        parts = [leaf.combine(weights, mask) for leaf in self.leaves]
+        return lax.psum(parts, self.row_axes) if self.row_axes else parts
+
+    def fold_gain(
+        self, weights: jax.Array, gain: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        return weights, gain
+
+    def sweep(self, visit: Callable[[Piece], Swept]) -> list[Swept]:
+        def whole(i: int) -> Swept:
+            shape = self.leaves[i].shape[1:]
+            summary, part = visit(Piece(i, self.subset([i]), [0] * len(shape), shape))
+            return Swept(jax.tree.map(lambda x: x[None], summary), part)
+
+        return list(map(whole, range(self.num_leaves)))
+
+    def each(self, fn: Callable[[Self], PyTree]) -> PyTree:
+        return fn(self)
+
+    def for_products(self, piece: Piece) -> "StoredRows":
+        return piece.rows
+
+    def masked(self, mask: jax.Array | None) -> Self:
+        return dataclasses.replace(self, mask=mask)
+
+    def subset(self, leaves: Sequence[int]) -> Self:
+        return dataclasses.replace(self, leaves=[self.leaves[i] for i in leaves])
+
+    def stored(self) -> Self:
+        return self
+
+    def local_rows(self, per_row: jax.Array) -> jax.Array:
+        return meshes.local_shard(per_row, self.row_axes) if self.row_axes else per_row
+
+    @jax.jit(static_argnames="axes")
+    def replicate(self, state: PyTree, axes: int = 1) -> PyTree:
+        like = jax.tree.leaves(self.leaves[0])[0]
+        return jax.tree.map(
+            lambda x: meshes.replicate_leading(x, min(x.ndim, axes), like), state
+        )
+
+    def mean(self) -> Vector:
+        return self.combine(mean_weights(self.live, self.dtype))
+
+    @jax.jit
+    def norms(self) -> jax.Array:
+        """The parts of dense rows stay where they are."""
+        leaves = gatherable(self.leaves, self.row_axes)
+        dense = [x for x in leaves if isinstance(x, Dense)]
+        others = [x for x in leaves if isinstance(x, Factored)]
+        if self.row_axes:
+            others = [x.gather_rows(self.row_axes) for x in others]
+        peaks = [self._among_all(lax.stop_gradient(x).peaks()) for x in dense]
+        peaks += [lax.stop_gradient(x).peaks() for x in others]
+        largest = functools.reduce(jnp.maximum, map(meshes.pmax, peaks))
+        factors = numerics.normalizer(largest)
+        parts = [self._among_all(x.squares(self.local_rows(factors))) for x in dense]
+        squares = sum_products(parts, others, Factored.squares, factors, self.dtype)
+        return jnp.sqrt(squares) / meshes.replicate(factors)
+
+    def sum_over_devices(self, per_row: jax.Array) -> jax.Array:
+        """From sums over this device's part of some rows, the whole sums of all."""
+        parts = tuple(x for x in meshes.varying(per_row) if x not in self.row_axes)
+        per_row = lax.psum(per_row, parts) if parts else per_row
+        return meshes.replicate(meshes.gather_rows(per_row, self.row_axes))
+
+    def _among_all(self, per_row: jax.Array) -> jax.Array:
+        """Undoes `local_rows`, with 0 for other devices' rows."""
+        if not self.row_axes:
+            return per_row
+        is_own = jnp.arange(self.count) // len(per_row) == lax.axis_index(self.row_axes)
+        repeated = jnp.tile(meshes.replicate(per_row), self.count // len(per_row))
+        return jnp.where(is_own, repeated, 0)
+
+    def colocated(self) -> Colocated:
+        return colocate(self.leaves, self.row_axes)
+
+    def with_arrays(self, arrays: Sequence[jax.Array]) -> Self:
+        """Other dense rows, masked and divided between devices as these are."""
+        return dataclasses.replace(self, leaves=list(map(Dense, arrays)))
+
+    def arrays(self) -> list[jax.Array]:
+        """Each leaf as an array, with all of its rows on each device."""
+        return [meshes.gather_rows(x.to_array(), self.row_axes) for x in self.leaves]
+
+    def reduce(self, fn: Callable[[jax.Array], jax.Array]) -> Vector:
+        """`fn` takes all rows of a part of a leaf, and treats each coordinate alone."""
+        rows = self.with_arrays([leaf.to_array() for leaf in self.leaves]).colocated()
+        return rows.unshard([reduce_rows(fn, x.to_array()) for x in rows.leaves])

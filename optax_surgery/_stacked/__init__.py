@@ -1,1 +1,0 @@
-"""Stacked gradients: trees like `params` whose leaves are `[rows, *param.shape]`."""

@@ -1,1 +1,0 @@
-"""Stacked gradients that hold the backward pass instead of its result."""

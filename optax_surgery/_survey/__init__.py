@@ -1,1 +1,0 @@
-"""The tasks' true gradients, told from their noise by comparing different batches."""

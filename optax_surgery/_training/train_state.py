@@ -1,0 +1,56 @@
+"""A step of Flax's `TrainState` that passes extra arguments on."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_surgery._core import arguments
+from optax_surgery._core.numerics import per_row
+from optax_surgery._core.paths import FP8, PyTree, is_fp8, refill
+from optax_surgery._rows.lazy.leaf import Lazy
+from optax_surgery._rows.reading import read_rows
+
+
+def apply_gradients(train_state: Any, grads: PyTree, **extra_args: Any) -> Any:
+    """`train_state.apply_gradients(grads=grads)`, with `extra_args` for the optimizer.
+
+    Flax's method can't pass `row_mask` or `task_losses` on. Set other fields, such as
+    batch statistics, with `.replace` on the result.
+
+    Flax's fp8 layers return their new scales and maxima as gradients, for `TrainState`
+    to copy into the parameters. This copies the largest over the rows that count.
+    """
+    if not all(hasattr(train_state, name) for name in ("tx", "replace", "params")):
+        raise TypeError(
+            f"train_state must be a Flax TrainState, got {type(train_state).__name__}. "
+            "An nnx.Optimizer takes extra arguments in its own update method."
+        )
+    tx = arguments.transformation("train_state.tx", train_state.tx)
+    bound = optax.GradientTransformationExtraArgs(
+        tx.init, lambda *args: tx.update(*args, **extra_args)
+    )
+    if is_fp8(grads):
+        old = train_state.params[FP8]
+        grads = {**grads, FP8: _largest(grads[FP8], old, extra_args)}
+    stepped = train_state.replace(tx=bound).apply_gradients(grads=grads)
+    return stepped.replace(tx=train_state.tx)
+
+
+def _largest(stacked: PyTree, old: PyTree, extra_args: dict[str, Any]) -> PyTree:
+    leaves, before = jax.tree.leaves(stacked), jax.tree.leaves(old)
+    if any(isinstance(x, Lazy) for x in leaves):
+        raise TypeError(
+            "Flax's fp8 layers fit their scales to one backward pass, and lazy rows "
+            "take passes of different sizes. Use lazy=False."
+        )
+    if list(map(jnp.shape, leaves)) == list(map(jnp.shape, before)):
+        return stacked
+    rows = read_rows(stacked, old, extra_args).stored()
+
+    def reduce(x: jax.Array, otherwise: jax.Array) -> jax.Array:
+        largest = jnp.max(x, axis=0, where=per_row(rows.live, x), initial=0)
+        return jnp.where(rows.live.any(), largest, otherwise)
+
+    return refill(stacked, list(map(reduce, rows.arrays(), before)))

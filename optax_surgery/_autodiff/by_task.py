@@ -16,18 +16,18 @@ from jax import lax
 
 from optax_surgery._autodiff import later, passes
 from optax_surgery._core import arguments, buffers, meshes
+from optax_surgery._core.arrays import take_rows
 from optax_surgery._core.numerics import per_row, wide, widen
-from optax_surgery._core.paths import PyTree
+from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._rows.colocated import colocate
-from optax_surgery._rows.dense import Dense, take_rows
+from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.lazy.leaf import Backward
-from optax_surgery._rows.rows import Vector
 
 # More blocks need less padding, but each has a gradient to write and read.
 _BLOCKS_PER_TASK = 2
 
 
-class Tasks(NamedTuple):
+class Assignment(NamedTuple):
     """Each term's task, or `num_tasks` for none, and its share of that task's row."""
 
     ids: jax.Array
@@ -54,7 +54,7 @@ def passes_of(
     loss_of: passes.RowLoss,
     params: PyTree,
     data: Vector,
-    tasks: Tasks,
+    tasks: Assignment,
     chunk_size: int | None,
 ) -> tuple[Any, Backward]:
     """The examples' `(losses, aux)`, and a `Backward` weighted by the example."""
@@ -91,8 +91,8 @@ def _block_size(x: jax.Array, num_tasks: int) -> int:
 
 
 def _by_blocks(
-    loss_of: passes.RowLoss, params: PyTree, data: Vector, tasks: Tasks
-) -> tuple[Any, Tasks]:
+    loss_of: passes.RowLoss, params: PyTree, data: Vector, tasks: Assignment
+) -> tuple[Any, Assignment]:
     """A function that gives each block's gradient, and the blocks' tasks."""
     groups, size = _count_groups(data[0]), _block_size(data[0], tasks.num_tasks)
     sort = functools.partial(_sort_into_blocks, num_tasks=tasks.num_tasks, size=size)
@@ -118,7 +118,7 @@ def _by_blocks(
         return passes.example_grads(block_loss, params, blocks, None)
 
     block_ids = block_ids.reshape(-1)
-    return terms, Tasks(block_ids, jnp.ones(len(block_ids)), tasks.num_tasks)
+    return terms, Assignment(block_ids, jnp.ones(len(block_ids)), tasks.num_tasks)
 
 
 def _sort_into_blocks(
@@ -137,7 +137,11 @@ def _sort_into_blocks(
 
 
 def _one_row(
-    loss_of: passes.RowLoss, params: PyTree, data: Vector, tasks: Tasks, task: jax.Array
+    loss_of: passes.RowLoss,
+    params: PyTree,
+    data: Vector,
+    tasks: Assignment,
+    task: jax.Array,
 ) -> Vector:
     """Adds up the gradients of this task's examples, one at a time."""
     data, own = [meshes.gather_rows(x, ()) for x in data], tasks.ids == task
@@ -156,7 +160,7 @@ def _one_row(
 
 
 def _by_chunks(
-    loss_of: passes.RowLoss, params: PyTree, data: Vector, tasks: Tasks, size: int
+    loss_of: passes.RowLoss, params: PyTree, data: Vector, tasks: Assignment, size: int
 ) -> Vector:
     """The rows themselves, summed over chunks of `size` examples."""
     data = [meshes.gather_rows(x, ()) for x in data]
@@ -165,7 +169,7 @@ def _by_chunks(
     def rows_of(start: jax.Array) -> Vector:
         places = start + jnp.arange(size)
         ids = jnp.where(places < total, take_rows(tasks.ids, places), tasks.num_tasks)
-        own = Tasks(ids, take_rows(tasks.shares, places), tasks.num_tasks)
+        own = Assignment(ids, take_rows(tasks.shares, places), tasks.num_tasks)
         chunk = [take_rows(x, places) for x in data]
         if _block_size(chunk[0], tasks.num_tasks) > 1:
             terms, own = _by_blocks(loss_of, params, chunk, own)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from optax_surgery._autodiff import mapping, passes, vmapping, with_modules
 from optax_surgery._core import arguments, meshes
-from optax_surgery._core.paths import PyTree, describe
+from optax_surgery._core.chunks import map_each, map_rows
+from optax_surgery._core.paths import PyTree, Vector, describe
 from optax_surgery._jaxpr import layout, outer_products
-from optax_surgery._rows.rows import Vector
 
 Function = Callable[..., Any]
 Functions = Function | Sequence[Function] | Mapping[Any, Function]
@@ -185,7 +185,7 @@ def _factored_rows(
     loss_of: passes.RowLoss, params: PyTree, data: Vector, chunk_size: int | None
 ) -> Any:
     params = _vary_with_rows(loss_of, mapping.free_row_axes(params, data[0]), data)
-    over_rows = functools.partial(mapping.map_rows, chunk_size=chunk_size)
+    over_rows = functools.partial(map_rows, chunk_size=chunk_size)
     value_and_grad = jax.value_and_grad(loss_of, has_aux=True)
     return outer_products.map_grads(value_and_grad, params, data, over_rows)
 
@@ -195,7 +195,7 @@ def _dense_rows(
 ) -> Any:
     params = _vary_with_rows(loss_of, mapping.free_row_axes(params, data[0]), data)
     of_row = functools.partial(jax.value_and_grad(loss_of, has_aux=True), params)
-    return layout.in_order(lambda: mapping.map_each(of_row, data, chunk_size))
+    return layout.in_order(lambda: map_each(of_row, data, chunk_size))
 
 
 def _vary_with_rows(loss_of: passes.RowLoss, params: PyTree, data: Vector) -> PyTree:

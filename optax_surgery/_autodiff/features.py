@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from optax_surgery._autodiff import differentiation, mapping, with_modules
 from optax_surgery._core import arguments, buffers
 from optax_surgery._core.paths import PyTree
-from optax_surgery._core.tasks import Roster
+from optax_surgery._core.tasks import TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._rows.reading import read_mask
 
@@ -126,9 +126,9 @@ def feature_surgery(
         values = arguments.losses("The result of heads", losses, count)
         # A nested dict has no key for each row.
         named = losses if count == len(losses) else None
-        roster = Roster(count).check(**{"The result of heads": named})
+        task_set = TaskSet(count).check(**{"The result of heads": named})
         extra_args.setdefault("task_losses", values)
-        with roster.check_call(extra_args).in_force():
+        with task_set.check_call(extra_args).in_force():
             resolved, state = inner.update(stacked, state, floats, **extra_args)
         grads = jax.tree.map(operator.add, trunk_back(resolved)[0], direct)
         return ((losses, (trunk_aux, heads_aux)) if has_aux else losses), grads, state

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from optax_surgery._core import arguments
 from optax_surgery._core.paths import PyTree
 from optax_surgery._jaxpr import graphs, inspection
-from optax_surgery._rows.lazy.weight_range import Span
+from optax_surgery._rows.lazy.weight_range import WeightRange
 
 Function = Callable[..., PyTree]
 Saved = Sequence[tuple[Any, jax.Array]]
@@ -23,7 +23,7 @@ class Pullback(NamedTuple):
 
     ordinary: Function
     measuring: Function
-    span: Span
+    weight_range: WeightRange
     saved: Saved
 
 
@@ -33,13 +33,15 @@ def keep(pullback: Function, losses: Any) -> Pullback:
     arrays = jax.tree.leaves((losses, pullback))
     dtypes = {x.dtype for x in arrays if hasattr(x, "dtype")}
     floats = {x for x in dtypes if jnp.issubdtype(x, jnp.inexact)}
-    span = Span.of({jnp.dtype("float32"), *floats, *(found.floats if found else ())})
+    weight_range = WeightRange.of(
+        {jnp.dtype("float32"), *floats, *(found.floats if found else ())}
+    )
     if not found or not found.outer_refs:
-        return Pullback(pullback, pullback, span, ())
+        return Pullback(pullback, pullback, weight_range, ())
     return Pullback(
         graphs.replay(pullback, losses, shared=found.written_refs),
         graphs.replay(pullback, losses),
-        span,
+        weight_range,
         _save(found),
     )
 

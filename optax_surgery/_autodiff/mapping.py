@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optax_surgery._autodiff import vmapping
-from optax_surgery._core import arguments, meshes
+from optax_surgery._core import meshes
+from optax_surgery._core.arrays import take_rows
+from optax_surgery._core.chunks import map_each
 from optax_surgery._core.paths import PyTree, refill
-from optax_surgery._rows.dense import take_rows
 
 Function = Callable[..., Any]
 
@@ -115,42 +115,3 @@ def free_row_axes(params: PyTree, data: jax.Array) -> PyTree:
         return meshes.reshard(param, spec)
 
     return jax.tree.map(free, params)
-
-
-def map_each(fn: Function, rows: PyTree, chunk_size: int | None) -> Any:
-    return map_rows(lambda row: (fn(row), None), rows, chunk_size)[0]
-
-
-def map_rows(fn: Function, rows: PyTree, chunk_size: int | None) -> Any:
-    """Maps `fn(row) -> (stacked, common)`, where `common` is the same for all rows."""
-    if chunk_size is None:
-        return jax.vmap(fn, out_axes=(0, None))(rows)
-    rows = jax.tree.map(lambda x: meshes.gather_rows(x, ()), rows)
-    count = len(jax.tree.leaves(rows)[0])
-    if not arguments.is_tracing():
-        return _map_eagerly(fn, rows, count, chunk_size)
-    batch_size = None if chunk_size == 1 else chunk_size
-    has_common = False
-
-    def stacked_only(row: PyTree) -> PyTree:
-        nonlocal has_common
-        stacked, common = fn(row)
-        has_common = bool(jax.tree.leaves(common))
-        return stacked
-
-    stacked = lax.map(stacked_only, rows, batch_size=batch_size)
-    return stacked, fn(jax.tree.map(lambda x: x[0], rows))[1] if has_common else None
-
-
-def _map_eagerly(fn: Function, rows: PyTree, count: int, chunk_size: int) -> Any:
-    """Outside `jit`, `lax.map` would compile `fn` again at every call."""
-
-    def run_chunk(start: int) -> Any:
-        if chunk_size > 1:
-            chunk = jax.tree.map(lambda x: x[start : start + chunk_size], rows)
-            return map_rows(fn, chunk, None)
-        stacked, common = fn(jax.tree.map(lambda x: x[start], rows))
-        return jax.tree.map(lambda x: jnp.expand_dims(x, 0), stacked), common
-
-    chunks, common = zip(*map(run_chunk, range(0, count, chunk_size)))
-    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *chunks), common[0]

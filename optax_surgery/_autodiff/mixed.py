@@ -11,13 +11,12 @@ from jax import lax
 
 from optax_surgery._autodiff import batches, by_task, differentiation, with_modules
 from optax_surgery._core import arguments, meshes
+from optax_surgery._core.arrays import spread, take_rows
 from optax_surgery._core.numerics import per_row, widen
-from optax_surgery._core.paths import PyTree, is_fp8
-from optax_surgery._core.tasks import NumTasks, Roster
-from optax_surgery._rows.dense import spread, take_rows
+from optax_surgery._core.paths import PyTree, Vector, is_fp8
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._rows.lazy.leaf import Backward
 from optax_surgery._rows.products import to_dense
-from optax_surgery._rows.rows import Vector
 
 Params = TypeVar("Params", contravariant=True)
 Positional = TypeVarTuple("Positional")
@@ -73,7 +72,7 @@ def value_and_mixed_grads(
       ([2.0, 0.0, 5.0], [2, 0, 1])
     """
     differentiation.check_options(fun, chunk_size)
-    count = Roster.of(num_tasks, limited=False).count
+    count = TaskSet.of(num_tasks, limited=False).count
 
     def differentiate(
         params: PyTree, task_ids: Any, *args: Any, counts: Any = None, **kwargs: Any
@@ -125,7 +124,7 @@ def _one_zero(empty: jax.Array) -> jax.Array:
     return jnp.zeros((1, *empty.shape[1:]), empty.dtype)
 
 
-def _renumbered(batch: batches.Batch) -> tuple[by_task.Tasks, jax.Array | None]:
+def _renumbered(batch: batches.Batch) -> tuple[by_task.Assignment, jax.Array | None]:
     """A batch holds no more tasks than examples, so only that many rows need making.
 
     Also gives the task of each such row, if they aren't all.
@@ -133,10 +132,10 @@ def _renumbered(batch: batches.Batch) -> tuple[by_task.Tasks, jax.Array | None]:
     count = len(batch.totals)
     most = len(batch.ids) * (lax.axis_size(batch.axes) if batch.axes else 1)
     if count <= most:
-        return by_task.Tasks(batch.ids, batch.shares, count), None
+        return by_task.Assignment(batch.ids, batch.shares, count), None
     order = jnp.argsort(batch.totals == 0)
     ids = jnp.where(batch.live, jnp.argsort(order)[batch.ids], most)
-    return by_task.Tasks(ids, batch.shares, most), order[:most]
+    return by_task.Assignment(ids, batch.shares, most), order[:most]
 
 
 def _check_whole(params: PyTree, axes: meshes.Axes) -> None:

@@ -11,13 +11,13 @@ from jax import lax
 
 from optax_surgery._autodiff import later, mapping
 from optax_surgery._core import arguments, meshes
-from optax_surgery._core.numerics import as_factor, real_dtype, widen
-from optax_surgery._core.paths import PyTree
+from optax_surgery._core.arrays import take_rows
+from optax_surgery._core.chunks import map_each
+from optax_surgery._core.numerics import as_multiplier, real_dtype, widen
+from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._jaxpr import graphs, inspection
-from optax_surgery._rows.dense import take_rows
 from optax_surgery._rows.lazy.leaf import Backward
-from optax_surgery._rows.lazy.weight_range import Span
-from optax_surgery._rows.rows import Vector
+from optax_surgery._rows.lazy.weight_range import WeightRange
 
 # `loss_of(params, row) -> (loss, aux)`
 RowLoss = Callable[[PyTree, Vector], tuple[jax.Array, Any]]
@@ -54,7 +54,7 @@ def _of_pullback(
         weighted,
         terms,
         in_chunks=chunk_size is not None,
-        span=back.span,
+        weight_range=back.weight_range,
         loss_axes=meshes.varying(*jax.tree.leaves(losses)),
         row=row if chunk_size == 1 else None,
     )
@@ -71,11 +71,11 @@ def of_functions(
     def weighted(weights: jax.Array, mask: jax.Array | None) -> Vector:
         def term(i: int) -> Vector:
             # Each has a pass of its own, so a tiny weight beside a large one is kept.
-            unit = backs[i].span.unit(weights[i])
-            weight = (weights[i] * unit).astype(losses[i].dtype)
+            multiplier = backs[i].weight_range.multiplier(weights[i])
+            weight = (weights[i] * multiplier).astype(losses[i].dtype)
             row = backs[i].ordinary(meshes.place_like(weight, losses[i]))
             parts = [
-                x * as_factor(1 / unit, x.dtype)
+                x * as_multiplier(1 / multiplier, x.dtype)
                 for x in map(widen, jax.tree.leaves(row))
             ]
             return parts if mask is None else [jnp.where(mask[i], x, 0) for x in parts]
@@ -102,7 +102,7 @@ def of_functions(
         weighted,
         terms,
         row=row if chunk_size == 1 else None,
-        span=Span.of([real_dtype(jax.tree.leaves(params))]),
+        weight_range=WeightRange.of([real_dtype(jax.tree.leaves(params))]),
         loss_axes=meshes.varying(*losses),
     )
 
@@ -141,7 +141,7 @@ def forward(
     """The batch's `(losses, aux)`, its ways back, and the refs as they were before."""
 
     def losses_of(params: PyTree) -> Any:
-        return mapping.map_each(functools.partial(loss_of, params), data, chunk_size)
+        return map_each(functools.partial(loss_of, params), data, chunk_size)
 
     before = later.save_refs(lambda: loss_of(params, mapping.first_row(data))[0])
     losses, pullback, aux = jax.vjp(losses_of, params, has_aux=True)
@@ -155,7 +155,7 @@ def example_grads(
 ) -> Vector:
     grad = jax.grad(lambda *args: loss_of(*args)[0])
     of_row = functools.partial(grad, mapping.free_row_axes(params, data[0]))
-    return jax.tree.leaves(mapping.map_each(of_row, data, chunk_size))
+    return jax.tree.leaves(map_each(of_row, data, chunk_size))
 
 
 def contents(loss_of: RowLoss, params: PyTree, data: Vector) -> inspection.Contents:

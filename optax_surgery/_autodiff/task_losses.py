@@ -13,13 +13,13 @@ from optax_surgery._autodiff import batches
 from optax_surgery._core import arguments, meshes
 from optax_surgery._core.numerics import (
     divide,
+    inverse_scale,
     nan_where,
-    normalizer,
     promoting,
     wide,
     widen,
 )
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 
 
 @promoting
@@ -51,7 +51,7 @@ def task_means(
       >>> means.tolist(), row_counts.tolist()
       ([2.0, 0.0, 5.0], [2, 0, 1])
     """
-    count = Roster.of(num_tasks, limited=False).count
+    count = TaskSet.of(num_tasks, limited=False).count
     _check_keys("num_tasks", num_tasks)
     if isinstance(losses, Mapping):
         raise TypeError("losses must be one array, got a dict. Pass each in turn.")
@@ -125,7 +125,7 @@ def _on_device(by_task: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Ar
     batch = batches.read(ids, weights, len(by_task))
     by_task = meshes.replicate(lax.stop_gradient(by_task)).astype(float)
     by_task = jnp.where(batch.totals > 0, by_task, 0)
-    by_task *= normalizer(jnp.abs(by_task).max())
+    by_task *= inverse_scale(jnp.abs(by_task).max())
     amounts = divide(by_task, jnp.abs(by_task).sum()) * batch.totals.sum()
     result = jnp.where(batch.live, amounts[batch.ids] * batch.shares, 0)
     result = nan_where(~batch.is_valid, result).astype(wide(weights.dtype))

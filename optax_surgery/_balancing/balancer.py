@@ -11,7 +11,7 @@ from jax import lax
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import promoting, widen
-from optax_surgery._core.tasks import Roster
+from optax_surgery._core.tasks import TaskSet
 from optax_surgery._rows.reading import read_mask
 
 
@@ -42,7 +42,7 @@ class BalancerState(NamedTuple):
 
 
 def balancer(
-    roster: Roster,
+    task_set: TaskSet,
     scalarize: Callable[[Any, jax.Array, jax.Array], jax.Array],
     init_memory: Callable[[], Any] = lambda: None,
     learn: Callable[..., Any] = lambda memory, losses, live: memory,
@@ -56,11 +56,11 @@ def balancer(
     Both see 1 in place of a masked task's loss. `learns_first` is for a method whose
     `update` comes before its `loss`.
     """
-    count = roster.count
+    count = task_set.count
 
     def read(row_mask: Any, **given: Any) -> list[jax.Array]:
         """Each of the `given` losses, and then the mask."""
-        roster.check(**given, row_mask=row_mask)
+        task_set.check(**given, row_mask=row_mask)
         mask = read_mask({"row_mask": row_mask}, count)
         live = jnp.ones(count, bool) if mask is None else mask
         vectors = []
@@ -95,7 +95,7 @@ def balancer(
         row_mask: Any = None,
     ) -> BalancerState:
         _check_state(state)
-        Roster(count).check(new_losses=new_losses, losses=losses)
+        TaskSet(count).check(new_losses=new_losses, losses=losses)
         if needs_new_losses and new_losses is None:
             raise TypeError(
                 "This balancer needs new_losses: the losses on the same batch after "

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from optax_surgery._balancing.balancer import LossBalancer, balancer
 from optax_surgery._balancing.rays import checked_ray, preferred, unit_vector
 from optax_surgery._core import arguments
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 
 
 def cosmos(
@@ -30,9 +30,9 @@ def cosmos(
       Ruchte and Grabocka, Scalable Pareto Front Approximation for Deep Multi-Objective
       Learning, 2021.
     """
-    roster = Roster.of(num_tasks, preference=preference)
+    task_set = TaskSet.of(num_tasks, preference=preference)
     arguments.number("strength", strength, minimum=0)
-    ray = checked_ray(roster, preference)
+    ray = checked_ray(task_set, preference)
 
     def scalarize(_: None, losses: jax.Array, live: jax.Array) -> jax.Array:
         weights, losses = (
@@ -42,4 +42,4 @@ def cosmos(
         cosine = jnp.sum(unit_vector(weights) * unit_vector(losses))
         return jnp.sum(weights * losses) - strength * cosine
 
-    return balancer(roster, scalarize)
+    return balancer(task_set, scalarize)

@@ -7,7 +7,7 @@ from optax_surgery._balancing.balancer import LossBalancer, balancer
 from optax_surgery._core import arguments
 from optax_surgery._core.mixture_weights import MixtureMemory, reweight, uniform
 from optax_surgery._core.numerics import saturate, softmax
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 
 
 def doremi(
@@ -35,12 +35,12 @@ def doremi(
       Xie et al., DoReMi: Optimizing Data Mixtures Speeds Up Language Model Pretraining,
       2023.
     """
-    roster = Roster.of(num_tasks)
+    task_set = TaskSet.of(num_tasks)
     arguments.number("step_size", step_size, minimum=0)
     arguments.number("smoothing", smoothing, minimum=0, maximum=1)
 
     def init() -> MixtureMemory:
-        return uniform(jnp.ones(roster.count, bool), jnp.result_type(float))
+        return uniform(jnp.ones(task_set.count, bool), jnp.result_type(float))
 
     def scalarize(
         memory: MixtureMemory, losses: jax.Array, live: jax.Array
@@ -54,4 +54,4 @@ def doremi(
         gains = saturate(step_size * (excess - excess.max()))
         return reweight(memory, gains, live, smoothing)
 
-    return balancer(roster, scalarize, init, learn, learns_first=True)
+    return balancer(task_set, scalarize, init, learn, learns_first=True)

@@ -9,7 +9,7 @@ import optax
 from optax_surgery._balancing.balancer import LossBalancer, balancer
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, saturate, softmax
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 
 # The `running_mean` of a task that has been absent from this epoch so far.
 _UNSEEN = -(2.0**-120)
@@ -42,8 +42,8 @@ def dwa(
     References:
       Liu, Johns and Davison, End-to-End Multi-Task Learning with Attention, 2019.
     """
-    roster = Roster.of(num_tasks)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks)
+    count = task_set.count
     period = arguments.integer("steps_per_epoch", steps_per_epoch)
     arguments.number("temperature", temperature, above=0)
 
@@ -71,4 +71,4 @@ def dwa(
         going = DWAMemory(memory.ratios, memory.last_mean, mean, step)
         return optax.tree.where(step >= period, ended, going)
 
-    return balancer(roster, scalarize, init, learn)
+    return balancer(task_set, scalarize, init, learn)

@@ -14,7 +14,7 @@ from optax_surgery._balancing.balancer import (
 )
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, softmax
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 
 
 class FAMOMemory(NamedTuple):
@@ -53,8 +53,8 @@ def famo(
     References:
       Liu et al., FAMO: Fast Adaptive Multitask Optimization, 2023.
     """
-    roster = Roster.of(num_tasks, min_losses=min_losses)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks, min_losses=min_losses)
+    count = task_set.count
     floors = arguments.per_task("min_losses", min_losses, count, shared=True)
     arguments.number("learning_rate", learning_rate, minimum=0)
     arguments.number("weight_decay", weight_decay, minimum=0)
@@ -94,5 +94,5 @@ def famo(
         return FAMOMemory(logits, optimizer_state, steps_at_floor)
 
     return balancer(
-        roster, scalarize, init, learn, floors=floors, needs_new_losses=True
+        task_set, scalarize, init, learn, floors=floors, needs_new_losses=True
     )

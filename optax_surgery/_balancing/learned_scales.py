@@ -9,7 +9,7 @@ from jax import lax
 
 from optax_surgery._balancing.balancer import LossBalancer, balancer, descend
 from optax_surgery._core import arguments
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 
 # A weighted loss settles at 1. Adam would take tens of thousands of steps to forget one
 # over `_RESTART`, and can't square one much over `_LARGEST`.
@@ -80,8 +80,8 @@ def _learned(
     **initial: arguments.Scalar | arguments.PerTask,
 ) -> LossBalancer:
     """Descends `factor * sum(exp(sign * s) * losses - sign * s)` in s."""
-    roster = Roster.of(num_tasks, **initial)  # type: ignore[arg-type]
-    start = arguments.per_task(*initial.popitem(), roster.count, shared=True)
+    task_set = TaskSet.of(num_tasks, **initial)  # type: ignore[arg-type]
+    start = arguments.per_task(*initial.popitem(), task_set.count, shared=True)
     arguments.number("learning_rate", learning_rate, minimum=0)
     optimizer = optax.adam(learning_rate)
 
@@ -126,4 +126,4 @@ def _learned(
         )
         return ScaleMemory(jnp.clip(log_scales, -60, 60), state)
 
-    return balancer(roster, scalarize, init, learn)
+    return balancer(task_set, scalarize, init, learn)

@@ -14,7 +14,7 @@ import numpy as np
 
 from optax_surgery._balancing.balancer import LossBalancer, balancer
 from optax_surgery._core import arguments
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 
 # Multipliers, in units of the minimised losses over the budget. They start low, since a
 # weight that is too high at first keeps the other losses from learning.
@@ -77,8 +77,8 @@ def loss_budget(
       Stooke, Achiam and Abbeel, Responsive Safety in Reinforcement Learning by PID
       Lagrangian Methods, 2020.
     """
-    roster = Roster.of(num_tasks, budgets=budgets)
-    given = _read_budgets(budgets, roster.count)
+    task_set = TaskSet.of(num_tasks, budgets=budgets)
+    given = _read_budgets(budgets, task_set.count)
     arguments.number("learning_rate", learning_rate, minimum=0)
 
     def held_and_limits(dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
@@ -87,7 +87,7 @@ def loss_budget(
 
     def init() -> BudgetMemory:
         dtypes = bool, *[None] * 5, jnp.int32
-        return BudgetMemory(*(jnp.zeros(roster.count, x) for x in dtypes))
+        return BudgetMemory(*(jnp.zeros(task_set.count, x) for x in dtypes))
 
     def scalarize(memory: BudgetMemory, losses: jax.Array, live: jax.Array) -> Any:
         held, _ = held_and_limits(losses.dtype)
@@ -133,7 +133,7 @@ def loss_budget(
 
         return call
 
-    made = balancer(roster, scalarize, init, learn)
+    made = balancer(task_set, scalarize, init, learn)
     return LossBalancer(made.init, checked(made.loss), checked(made.update))
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from optax_surgery._balancing.balancer import LossBalancer, balancer
 from optax_surgery._balancing.rays import checked_ray, norm, preferred, unit_vector
 from optax_surgery._core import arguments
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 
 
 def pbi(
@@ -32,10 +32,12 @@ def pbi(
       Zhang and Li, MOEA/D: A Multiobjective Evolutionary Algorithm Based on
       Decomposition, 2007.
     """
-    roster = Roster.of(num_tasks, preference=preference, ideal_losses=ideal_losses)
+    task_set = TaskSet.of(num_tasks, preference=preference, ideal_losses=ideal_losses)
     arguments.number("theta", theta, minimum=0)
-    ray = checked_ray(roster, preference)
-    ideal = arguments.per_task("ideal_losses", ideal_losses, roster.count, shared=True)
+    ray = checked_ray(task_set, preference)
+    ideal = arguments.per_task(
+        "ideal_losses", ideal_losses, task_set.count, shared=True
+    )
 
     def scalarize(_: None, losses: jax.Array, live: jax.Array) -> jax.Array:
         gaps = jnp.where(live, losses - jnp.asarray(ideal, losses.dtype), 0)
@@ -46,4 +48,4 @@ def pbi(
         is_noise = norm(across) <= 4 * jnp.finfo(gaps.dtype).eps * norm(gaps)
         return along + theta * jnp.where(is_noise, 0, norm(across))
 
-    return balancer(roster, scalarize)
+    return balancer(task_set, scalarize)

@@ -7,15 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import arguments
-from optax_surgery._core.numerics import divide, normalizer
-from optax_surgery._core.tasks import Roster
-from optax_surgery._rows.rows import mean_weights
+from optax_surgery._core.numerics import divide, inverse_scale, mean_weights
+from optax_surgery._core.tasks import TaskSet
 
 
-def checked_ray(roster: Roster, preference: Any) -> Any:
+def checked_ray(task_set: TaskSet, preference: Any) -> Any:
     if preference is None:
         return None
-    ray = arguments.per_task("preference", preference, roster.count, minimum=0)
+    ray = arguments.per_task("preference", preference, task_set.count, minimum=0)
     if not arguments.is_traced(ray) and not ray.any():
         raise ValueError("preference is all 0, which is no ratio. Make one positive.")
     return ray
@@ -41,4 +40,4 @@ def norm(x: jax.Array) -> jax.Array:
 
 
 def _near_one(x: jax.Array) -> jax.Array:
-    return normalizer(jnp.where(x.any(), jnp.abs(lax.stop_gradient(x)).max(), 1))
+    return inverse_scale(jnp.where(x.any(), jnp.abs(lax.stop_gradient(x)).max(), 1))

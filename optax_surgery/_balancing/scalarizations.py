@@ -8,9 +8,8 @@ import numpy as np
 
 from optax_surgery._balancing.balancer import LossBalancer, balancer, with_gradient
 from optax_surgery._core import arguments, prng
-from optax_surgery._core.numerics import divide, softmax
-from optax_surgery._core.tasks import NumTasks, Roster
-from optax_surgery._rows.rows import mean_weights
+from optax_surgery._core.numerics import divide, mean_weights, softmax
+from optax_surgery._core.tasks import NumTasks, TaskSet
 
 
 class RandomMemory(NamedTuple):
@@ -38,7 +37,7 @@ def random_loss_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> LossBalanc
         return jnp.sum(prng.softmax_weights(used, live) * losses)
 
     return balancer(
-        Roster.of(num_tasks),
+        TaskSet.of(num_tasks),
         scalarize,
         lambda: RandomMemory(prng.data(key)),
         lambda memory, *_: RandomMemory(prng.advance(memory.key)[0]),
@@ -72,8 +71,8 @@ def smooth_tchebycheff(
       Lin et al., Smooth Tchebycheff Scalarization for Multi-Objective Optimization,
       2024.
     """
-    roster = Roster.of(num_tasks, preference=preference, ideal_losses=ideal_losses)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks, preference=preference, ideal_losses=ideal_losses)
+    count = task_set.count
     arguments.number("mu", mu, above=0)
     if preference is not None:
         preference = arguments.per_task("preference", preference, count, minimum=0)
@@ -92,7 +91,7 @@ def smooth_tchebycheff(
         )
         return with_gradient(value, rates * softmax(below, live), losses)
 
-    return balancer(roster, scalarize)
+    return balancer(task_set, scalarize)
 
 
 def geometric_mean(num_tasks: NumTasks) -> LossBalancer:
@@ -105,8 +104,8 @@ def geometric_mean(num_tasks: NumTasks) -> LossBalancer:
     References:
       Chennupati et al., MultiNet++, 2019.
     """
-    roster = Roster.of(num_tasks)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks)
+    count = task_set.count
 
     def scalarize(_: GeometricMemory, losses: jax.Array, live: jax.Array) -> jax.Array:
         at_floor = losses <= 0
@@ -119,7 +118,7 @@ def geometric_mean(num_tasks: NumTasks) -> LossBalancer:
         return GeometricMemory(memory.steps_at_floor + (losses <= 0).astype(jnp.int32))
 
     return balancer(
-        roster,
+        task_set,
         scalarize,
         lambda: GeometricMemory(jnp.zeros(count, jnp.int32)),
         learn,

@@ -8,7 +8,7 @@ from jax import lax
 
 from optax_surgery._core import meshes
 from optax_surgery._core.numerics import along, real_dtype
-from optax_surgery._core.scaling import rescued, rescued_at_once
+from optax_surgery._core.scaling import in_range, in_range_without_branch
 
 # Under this size, a copy or a second pass costs less than a kernel or a branch.
 _SMALL_SIZE = 2**14
@@ -33,29 +33,24 @@ def vector_norms(vectors: list[list[jax.Array]], kept: int | Axes) -> list[jax.A
 def _norm(arrays: list[jax.Array], kept: Axes, small: bool) -> jax.Array:
     dtype = real_dtype(arrays)
 
-    def squares(factor: jax.Array | None) -> jax.Array:
-        sums = [_sum_squares(x, factor, kept, dtype) for x in arrays]
+    def squares(multiplier: jax.Array | None) -> jax.Array:
+        sums = [_sum_squares(x, multiplier, kept, dtype) for x in arrays]
         return functools.reduce(jnp.add, sums)
 
     # A CPU makes a pass for each sum, and a GPU waits for the host at each branch.
-    total, factor = lax.platform_dependent(
-        cpu=lambda: rescued(squares, lambda total: total, always=small),
-        default=lambda: rescued_at_once(squares),
+    total, scale = lax.platform_dependent(
+        cpu=lambda: in_range(squares, lambda total: total, always=small),
+        default=lambda: in_range_without_branch(squares),
     )
-    return jnp.sqrt(total) / factor
-
-
-def sum_within_rows(x: jax.Array) -> jax.Array:
-    """Sums over the other axes, and over the devices that hold parts of them."""
-    return meshes.psum(jnp.sum(x, axis=range(1, x.ndim)))
+    return jnp.sqrt(total) * scale
 
 
 @jax.jit(static_argnums=(2, 3))
 def _sum_squares(
-    x: jax.Array, factor: jax.Array | None, kept: Axes, dtype: jnp.dtype
+    x: jax.Array, multiplier: jax.Array | None, kept: Axes, dtype: jnp.dtype
 ) -> jax.Array:
     x = x.astype(jnp.promote_types(x.dtype, dtype))
-    if factor is not None:
-        x = x * (along(factor, x, kept) if factor.ndim else factor)
+    if multiplier is not None:
+        x = x * (along(multiplier, x, kept) if multiplier.ndim else multiplier)
     others = [axis for axis in range(x.ndim) if axis not in kept]
     return meshes.psum(jnp.sum((x * x.conj()).real, axis=others))

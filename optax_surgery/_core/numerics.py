@@ -57,6 +57,10 @@ def mean(x: jax.Array, where: jax.Array) -> jax.Array:
     return divide(jnp.sum(x, where=where), where.sum(dtype=x.dtype))
 
 
+def mean_weights(live: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    return divide(live.astype(dtype), live.sum(dtype=dtype))
+
+
 def softmax(x: jax.Array, where: jax.Array) -> jax.Array:
     """Over the chosen entries. With none it is 0, and so is its derivative."""
     return jnp.where(
@@ -75,10 +79,10 @@ def saturate(x: jax.Array) -> jax.Array:
     return jnp.clip(x, -largest, largest)
 
 
-def as_factor(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+def as_multiplier(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`x`, to multiply an array of this dtype by. What is finite stays so.
 
-    A float64 factor may be too large for a float32 leaf, whose zeros must stay zeros.
+    A float64 number may be too large for a float32 leaf, whose zeros must stay zeros.
     """
     dtype = wide(dtype)
     if x.dtype == jnp.float64 and jnp.finfo(dtype).bits == 32:
@@ -105,8 +109,8 @@ def peak(x: jax.Array, leading_axes: int) -> jax.Array:
     return jnp.max(size, axis=tuple(range(leading_axes, x.ndim)), initial=0)
 
 
-def normalizer(size: jax.Array) -> jax.Array:
-    """A power of two, so an exact factor, that brings `size` close to 1."""
+def inverse_scale(size: jax.Array) -> jax.Array:
+    """The power of two that brings `size` close to 1. To multiply by it is exact."""
     tiny = jnp.finfo(size.dtype).tiny
     size = jnp.clip(size, tiny, 1 / (4 * tiny))
     return jnp.frexp(size)[0] / size

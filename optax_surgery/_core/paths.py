@@ -15,6 +15,8 @@ from jax.tree_util import KeyPath, keystr
 from optax_surgery._core.boxes import unboxed
 
 PyTree = Any
+# Shaped like the parameters, and flat: an array for each leaf.
+Vector = list[jax.Array]
 
 # The collection in which Flax's fp8 layers keep their scales.
 FP8 = "_overwrite_with_gradient"

@@ -1,8 +1,9 @@
-"""The rescue of sums of squares from overflow and underflow.
+"""Numbers that may not fit their dtype, held as a value and a scale.
 
-Vectors whose squares are out of range are multiplied by a power of two, which costs no
-digits. After that a square is 0 only for a zero vector, and not finite only for one
-that holds a NaN or an infinity.
+A sum of squares overflows or underflows long before its vector does. So such a vector
+is first taken times a *multiplier*, a power of two that costs no digits, and the result
+is returned with its *scale*, which is one over that. A square is then 0 only for a zero
+vector, and not finite only for one that holds a NaN or an infinity.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._core.numerics import normalizer
+from optax_surgery._core.numerics import inverse_scale
+
+
+class Scaled(NamedTuple):
+    """Stands for `value * scale`.
+
+    For products between rows, each row has a scale: entry (i, j) of a Gram matrix
+    stands for `value[i, j] * scale[i] * scale[j]`.
+    """
+
+    value: Any
+    scale: jax.Array
 
 
 class _Range(NamedTuple):
@@ -29,34 +41,32 @@ class _Range(NamedTuple):
     def holds(self, squares: jax.Array) -> jax.Array:
         return (squares > self.least) & (squares < self.most)
 
-    def factors(self, squares: jax.Array) -> jax.Array:
-        factors = jnp.where(squares <= self.least, self.grow, self.shrink)
-        return jnp.where(self.holds(squares), 1, factors).astype(squares.dtype)
+    def multipliers(self, squares: jax.Array) -> jax.Array:
+        outside = jnp.where(squares <= self.least, self.grow, self.shrink)
+        return jnp.where(self.holds(squares), 1, outside).astype(squares.dtype)
 
 
 _FLOAT32 = _Range(2.0**-64, 2.0**100, 2.0**72, 2.0**-80)
 _FLOAT64 = _Range(*(x**8 for x in _FLOAT32))
 
 
-class Rescued(NamedTuple):
-    """The `products` of some vectors, each taken times its entry of `factors`."""
-
-    products: Any
-    factors: jax.Array
+def inverse(scale: jax.Array) -> jax.Array:
+    """Turns a power of two from a scale into a multiplier, or back."""
+    return 1 / lax.stop_gradient(scale)
 
 
-def rescued(
+def in_range(
     multiply: Callable[[jax.Array | None], Any],
     squares: Callable[[Any], jax.Array],
     peaks: Callable[[], jax.Array] | None = None,
     *,
     always: bool = False,
-) -> Rescued:
+) -> Scaled:
     """Multiplies vectors as they are, and again, rescaled, if that left the range.
 
     Args:
-      multiply: Takes a factor for each vector, or None for 1. XLA reserves memory for
-        the rescue even when it isn't run, so this must not copy the vectors.
+      multiply: Takes a multiplier for each vector, or None for 1. XLA reserves memory
+        for the second try even when it isn't run, so this must not copy the vectors.
       squares: Picks the squared norms out of the products.
       peaks: Gives the size of each vector's largest entry, which is then brought close
         to 1. It costs a pass, so is for squares that can't tell which way to scale.
@@ -67,50 +77,50 @@ def rescued(
     # With peaks, float64 squares may be sums of float32 ones.
     safe = _FLOAT32 if peaks else _range(first)
 
-    def again() -> Rescued:
-        factors = normalizer(peaks()) if peaks else _factors_from(first)
+    def again() -> Scaled:
+        multipliers = inverse_scale(peaks()) if peaks else _multipliers_from(first)
         # Without the barrier, a GPU may run a branch as simple as this at every step.
-        return Rescued(multiply(lax.optimization_barrier(factors)), factors)
+        products = multiply(lax.optimization_barrier(multipliers))
+        return Scaled(products, inverse(multipliers))
 
-    def as_is() -> Rescued:
-        return Rescued(products, jnp.ones_like(first))
+    def as_is() -> Scaled:
+        return Scaled(products, jnp.ones_like(first))
 
     return again() if always else lax.cond(safe.holds(first).all(), as_is, again)
 
 
-def rescued_at_once(squares: Callable[[jax.Array | None], jax.Array]) -> Rescued:
-    """Takes squared norms at all three scales, with no branch.
+def in_range_without_branch(squares: Callable[[jax.Array | None], jax.Array]) -> Scaled:
+    """Takes squared norms at all three scales, and picks one.
 
     An accelerator gets all three from one pass, as in Blue's algorithm (1978).
     """
     first = squares(None)
     safe = _range(first)
-    factors = safe.factors(first)
+    needed = safe.multipliers(first)
     grown, shrunk = (
         squares(jnp.array(x, first.dtype)) for x in (safe.grow, safe.shrink)
     )
-    chosen = jnp.where(factors == 1, first, jnp.where(factors > 1, grown, shrunk))
-    return Rescued(chosen, factors)
+    chosen = jnp.where(needed == 1, first, jnp.where(needed > 1, grown, shrunk))
+    return Scaled(chosen, inverse(needed))
 
 
 @jax.jit
-def sum_grams(terms: Rescued) -> Rescued:
-    """Adds up Gram matrices along axis 0, each of rows times factors of its own."""
-    squares = lax.stop_gradient(jnp.diagonal(terms.products, 0, -2, -1))
-    lengths = jnp.where(squares > 0, jnp.sqrt(squares) / terms.factors, 0)
-    factors = normalizer(lengths.max(axis=0))
-    ratios = jnp.where(lengths > 0, factors[None] / terms.factors, 1)
-    total = (terms.products * ratios[:, :, None] * ratios[:, None, :]).sum(axis=0)
-    return Rescued(total, factors)
+def sum_grams(terms: Scaled) -> Scaled:
+    """Adds up Gram matrices along axis 0, each with scales of its own."""
+    squares = lax.stop_gradient(jnp.diagonal(terms.value, 0, -2, -1))
+    lengths = jnp.where(squares > 0, jnp.sqrt(squares) * terms.scale, 0)
+    multipliers = inverse_scale(lengths.max(axis=0))
+    ratios = jnp.where(lengths > 0, multipliers[None] * terms.scale, 1)
+    total = (terms.value * ratios[:, :, None] * ratios[:, None, :]).sum(axis=0)
+    return Scaled(total, inverse(multipliers))
 
 
-def _factors_from(squares: jax.Array) -> jax.Array:
+def _multipliers_from(squares: jax.Array) -> jax.Array:
     """Brings a vector close to 1 if its square allows, which suits derivatives too."""
     squares = lax.stop_gradient(squares)
     known = (squares > 0) & jnp.isfinite(squares)
-    return jnp.where(
-        known, normalizer(jnp.sqrt(squares)), _range(squares).factors(squares)
-    )
+    otherwise = _range(squares).multipliers(squares)
+    return jnp.where(known, inverse_scale(jnp.sqrt(squares)), otherwise)
 
 
 def _range(squares: jax.Array) -> _Range:

@@ -43,7 +43,7 @@ class _Keys:
 
 
 @dataclasses.dataclass(frozen=True)
-class Roster:
+class TaskSet:
     """The number of tasks, and the keys of the dicts that a factory was given.
 
     `paired` says that each task's row comes twice, the second time in `other_grads`.
@@ -55,10 +55,10 @@ class Roster:
 
     @classmethod
     def of(
-        cls, num_tasks: "NumTasks | Roster", *, limited: bool = True, **options: Any
-    ) -> "Roster":
+        cls, num_tasks: "NumTasks | TaskSet", *, limited: bool = True, **options: Any
+    ) -> "TaskSet":
         """`options` are the factory's per-task ones, as the user gave them."""
-        if isinstance(num_tasks, Roster):
+        if isinstance(num_tasks, TaskSet):
             return num_tasks
         is_named = isinstance(num_tasks, Mapping)
         count = arguments.integer(
@@ -74,7 +74,7 @@ class Roster:
         return cls(count).check(num_tasks=num_tasks, **options)
 
     def check(self, skips: int | None = None, **values: Any) -> Self:
-        """Checks the dicts among `values`, and returns a roster that knows them too."""
+        """Checks the dicts among `values`, and returns a set that knows them too."""
         dicts = self.dicts + tuple(
             _Keys(name, tuple(arguments.task_keys(x)), skips)
             for name, x in values.items()

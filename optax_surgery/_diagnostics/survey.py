@@ -17,8 +17,8 @@ from optax_surgery._core.paths import PyTree
 from optax_surgery._diagnostics.findings import Survey
 from optax_surgery._diagnostics.metrics import name_tasks
 from optax_surgery._diagnostics.tally import Tally
-from optax_surgery._kernels.count_sketch import sketch_rows
 from optax_surgery._rows.reading import read_mask, read_rows
+from optax_surgery._rows.summaries import sketch_rows
 
 _FIRST_WAIT, _LONGEST_WAIT = 2.0, 30.0  # seconds between lines of progress
 

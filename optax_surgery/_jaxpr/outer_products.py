@@ -19,7 +19,6 @@ from optax_surgery._core.paths import PyTree, refill
 from optax_surgery._jaxpr import graphs
 from optax_surgery._jaxpr.graphs import Value
 from optax_surgery._rows.factored.leaf import Factored, Offset, Product
-from optax_surgery._rows.factored.seal import sealed
 
 # Writing and reading one number of a dense gradient, in multiplications.
 _MEMORY_COST = 64
@@ -74,7 +73,7 @@ def map_grads(
         dtype = jax.dtypes.canonicalize_dtype(weights[i].dtype)
         in_bfloat16 = any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(leaves[i]))
         num_terms = sum(x.right.shape[1] for x in leaves[i]) + len(offsets)
-        leaves[i] = sealed(
+        leaves[i] = (
             Factored(
                 leaves[i],
                 offsets,
@@ -84,7 +83,7 @@ def map_grads(
                 in_bfloat16,
                 num_terms > 1,
             )
-        )
+        ).for_user()
     return value, refill(params, leaves)
 
 

@@ -6,7 +6,7 @@ with those operations and the caller's reduction in its body, so nothing is stac
 what the reduction returns. The new body is treated in the same way, for nested scans.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,12 +17,14 @@ from optax_surgery._core.paths import PyTree
 from optax_surgery._jaxpr import graphs
 from optax_surgery._jaxpr.graphs import Step, Value
 from optax_surgery._jaxpr.layout import get_in_order
-from optax_surgery._jaxpr.slicing import Cutter, operand_axes
-from optax_surgery._rows.rows import Corner, Swept
+from optax_surgery._jaxpr.slicing import SlicePlan, operand_axes
+from optax_surgery._rows.stored import Reduced
 
+# Where a part of a parameter starts, as for `lax.dynamic_slice`.
+Starts = Sequence[Any]
 # Gives anything else that it computes, and the rows of each leaf by its index.
 Program = Callable[[], tuple[PyTree, Mapping[int, jax.Array]]]
-Visit = Callable[[int, jax.Array, Corner], Swept]
+Visit = Callable[[int, jax.Array, Starts], Reduced]
 
 
 class Origin(NamedTuple):
@@ -33,9 +35,9 @@ class Origin(NamedTuple):
 
 
 def sweep(
-    program: Program, visit: Visit, corners: Mapping[int, Corner]
-) -> tuple[PyTree, dict[int, Swept]]:
-    """`corners` says where the program's rows lie in each whole leaf."""
+    program: Program, visit: Visit, starts: Mapping[int, Starts]
+) -> tuple[PyTree, dict[int, Reduced]]:
+    """`starts` says where the program's rows lie in each whole leaf."""
     steps, (others, leaves) = graphs.trace(program)
     origins = find_origins(steps)
     hosts = {i: origins[x].scan for i, x in leaves.items() if is_layered(x, origins)}
@@ -43,18 +45,18 @@ def sweep(
     for i in sorted(leaves.keys() - hosts.keys()):
         whole.setdefault(leaves[i].step, []).append(i)
 
-    swept: dict[int, Swept] = {}
+    reduced: dict[int, Reduced] = {}
     for step in [None, *steps]:
         if step and step.name == "scan":
             hosted = {i: leaves[i] for i, host in hosts.items() if host is step}
-            swept |= _rebuild(step, hosted, origins, visit, corners)
+            reduced |= _rebuild(step, hosted, origins, visit, starts)
         if step and step.has_effects and not step.has_run:
             step.run()
         for i in whole.get(step, ()):
-            summary, part = visit(i, jnp.asarray(get_in_order(leaves[i])), corners[i])
-            swept[i] = Swept(jax.tree.map(lambda x: x[None], summary), part)
+            summary, part = visit(i, jnp.asarray(get_in_order(leaves[i])), starts[i])
+            reduced[i] = Reduced(jax.tree.map(lambda x: x[None], summary), part)
     graphs.compute(jax.tree.leaves(others))
-    return jax.tree.map(Value.get, others), swept
+    return jax.tree.map(Value.get, others), reduced
 
 
 def is_layered(leaf: Value, origins: Mapping[Value, Origin]) -> bool:
@@ -87,12 +89,12 @@ def find_origins(steps: list[Step]) -> dict[Value, Origin]:
 
 def cut_into_layers(
     scan: Step, leaves: Iterable[Value], origins: Mapping[Value, Origin]
-) -> Cutter:
+) -> SlicePlan:
     inside = {value for value, origin in origins.items() if origin.scan is scan}
-    cutter = Cutter(scan.options["length"], inside.__contains__)
+    plan = SlicePlan(scan.options["length"], inside.__contains__)
     for leaf in leaves:
-        cutter.add(leaf, origins[leaf].axis)
-    return cutter
+        plan.add(leaf, origins[leaf].axis)
+    return plan
 
 
 def _follow(
@@ -112,11 +114,11 @@ def _rebuild(
     leaves: Mapping[int, Value],
     origins: Mapping[Value, Origin],
     visit: Visit,
-    corners: Mapping[int, Corner],
-) -> dict[int, Swept]:
+    starts: Mapping[int, Starts],
+) -> dict[int, Reduced]:
     scan, length = graphs.read_scan(step), step.options["length"]
     # Parameters that are gathered for the scan are gathered a layer at a time instead.
-    inputs = Cutter(length, lambda _: False)
+    inputs = SlicePlan(length, lambda _: False)
     gathered = [x for x in scan.xs if length and _is_gathered(x, length)]
     if not leaves and not gathered:
         return {}
@@ -140,15 +142,15 @@ def _rebuild(
             rows = {i: parts[leaf, axes[i]] for i, leaf in leaves.items()}
             return (outputs[: len(carry)], ys), rows
 
-        moved = {i: list(corners[i]) for i in leaves}
+        moved = {i: list(starts[i]) for i in leaves}
         for i, axis in axes.items():
             moved[i][axis - 1] += index * (leaves[i].aval.shape[axis] // length)
-        (new_carry, ys), swept = sweep(layer, visit, moved)
-        return new_carry, (ys, swept)
+        (new_carry, ys), reduced = sweep(layer, visit, moved)
+        return new_carry, (ys, reduced)
 
     # JAX drops whichever of the original results nothing turns out to need.
     with step.context():
-        carry, (ys, swept) = lax.scan(
+        carry, (ys, reduced) = lax.scan(
             body,
             [x.array for x in scan.carry],
             (jnp.arange(length, dtype=jnp.int32), [x.array for x in sliced]),
@@ -156,16 +158,16 @@ def _rebuild(
             unroll=step.options["unroll"],
         )
     step.fill([*carry, *ys])
-    return {i: _join(swept[i], axes[i] - leaves[i].aval.ndim) for i in leaves}
+    return {i: _join(reduced[i], axes[i] - leaves[i].aval.ndim) for i in leaves}
 
 
 def _is_gathered(value: Value, length: int) -> bool:
-    cutter = Cutter(length, lambda _: False)
-    cutter.add(value, 0)
-    return cutter.passes_through("reshard")
+    plan = SlicePlan(length, lambda _: False)
+    plan.add(value, 0)
+    return plan.passes_through("reshard")
 
 
-def _join(stacked: Swept, axis: int) -> Swept:
+def _join(stacked: Reduced, axis: int) -> Reduced:
     """Of all of a scan's steps. `axis` counts from the end."""
 
     def merge(x: jax.Array, first: int) -> jax.Array:
@@ -173,6 +175,6 @@ def _join(stacked: Swept, axis: int) -> Swept:
 
     summaries = jax.tree.map(lambda x: merge(x, 0), stacked.summary)
     if stacked.part is None:
-        return Swept(summaries)
+        return Reduced(summaries)
     first = stacked.part.ndim + axis - 1
-    return Swept(summaries, merge(jnp.moveaxis(stacked.part, 0, first), first))
+    return Reduced(summaries, merge(jnp.moveaxis(stacked.part, 0, first), first))

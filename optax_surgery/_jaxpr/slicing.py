@@ -38,7 +38,7 @@ def _is_divided(value: Value, axis: int) -> bool:
     return axis < len(spec) and spec[axis] is not None
 
 
-class Cutter:
+class SlicePlan:
     """Plans, outside a loop, the parts that each of its steps will compute.
 
     `inside` holds the values that lead back to the loop's own results.

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import meshes
-from optax_surgery._core.numerics import as_factor, peak, per_row, wide, widen
+from optax_surgery._core.arrays import keep_rows, scale_rows
+from optax_surgery._core.numerics import as_multiplier, peak, wide, widen
 from optax_surgery._kernels import tiles
 
 # XLA's CPU matrix product copies its operands, and is several times slower on a few
@@ -102,27 +103,29 @@ def _bfloat16_parts(x: jax.Array) -> list[jax.Array]:
     return parts
 
 
-def grams(arrays: Sequence[jax.Array], factors: jax.Array | None) -> list[jax.Array]:
-    """Terms of the real inner products between rows, each row times its factor."""
+def grams(
+    arrays: Sequence[jax.Array], multipliers: jax.Array | None
+) -> list[jax.Array]:
+    """Terms of the real inner products between rows, each row times its multiplier."""
     # Like leaves share loops. On a mesh, their types don't show all of their sharding.
     alike = collections.defaultdict(list)
     for i, x in enumerate(arrays):
         alike[jax.typeof(x) if meshes.mesh_of(x).empty else i].append(x)
     return [
-        _gram(group[i::_LOOPS_FOR_LIKE_LEAVES], factors)
+        _gram(group[i::_LOOPS_FOR_LIKE_LEAVES], multipliers)
         for group in alike.values()
         for i in range(min(len(group), _LOOPS_FOR_LIKE_LEAVES))
     ]
 
 
 @jax.jit
-def _gram(arrays: list[jax.Array], factors: jax.Array | None) -> jax.Array:
+def _gram(arrays: list[jax.Array], multipliers: jax.Array | None) -> jax.Array:
     first, count = arrays[0], _cpu_tiles(arrays[0])
     if jnp.iscomplexobj(first):
-        return _gram([part for x in arrays for part in (x.real, x.imag)], factors)
+        return _gram([part for x in arrays for part in (x.real, x.imag)], multipliers)
 
     def of_rows(rows: jax.Array) -> jax.Array:
-        rows, axes = scale_rows(rows, factors), range(1, rows.ndim)
+        rows, axes = scale_rows(rows, multipliers), range(1, rows.ndim)
         return contract(rows, rows, axes, axes)
 
     def whole() -> jax.Array:
@@ -132,7 +135,7 @@ def _gram(arrays: list[jax.Array], factors: jax.Array | None) -> jax.Array:
         # Tiles of flat rows are quicker to take, but a mesh may divide any dimension.
         flatten = meshes.mesh_of(first).empty
         by_group = tiles.fold_tiles(
-            lambda tile: _cpu_grams(widen(scale_rows(tile, factors))),
+            lambda tile: _cpu_grams(widen(scale_rows(tile, multipliers))),
             [x.reshape(len(x), -1) if flatten else x for x in arrays],
             count,
             min_groups=2 if len(first) > _CPU_ONE_THREAD_ROWS else 1,
@@ -140,7 +143,7 @@ def _gram(arrays: list[jax.Array], factors: jax.Array | None) -> jax.Array:
         return by_group.sum(range(by_group.ndim - 2))
 
     def accelerator() -> jax.Array:
-        if factors is None:
+        if multipliers is None:
             return whole()
         few = min(count, _FEW_TILES)
         return tiles.fold_tiles(of_rows, arrays, few, min_groups=_UNSEEN_DEVICES)
@@ -192,9 +195,9 @@ def row_peaks(x: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def row_squares(x: jax.Array, factors: jax.Array) -> jax.Array:
+def row_squares(x: jax.Array, multipliers: jax.Array) -> jax.Array:
     def whole(rows: jax.Array = x) -> jax.Array:
-        rows = scale_rows(rows, factors)
+        rows = scale_rows(rows, multipliers)
         return (rows * rows.conj()).real.sum(range(1, rows.ndim))
 
     def cpu() -> jax.Array:
@@ -212,21 +215,10 @@ def reduce_rows(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array
     return tiles.reduce_rows_by_tile(fn, x, count, min_groups=_UNSEEN_DEVICES)
 
 
-def keep_rows(x: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """Zeroes the other rows, even those that hold NaN."""
-    return x if mask is None else jnp.where(per_row(mask, x), x, 0)
-
-
-def scale_rows(x: jax.Array, factors: jax.Array | None) -> jax.Array:
-    if factors is None:
-        return x
-    return widen(x) * per_row(as_factor(factors, x.dtype), x)
-
-
 @jax.jit
 def combine(x: jax.Array, weights: jax.Array, mask: jax.Array | None) -> jax.Array:
     """The weighted sum of the rows of `x` that `mask` keeps."""
-    weights = as_factor(weights, x.dtype)
+    weights = as_multiplier(weights, x.dtype)
 
     def fused(rows: jax.Array = x) -> jax.Array:
         return scale_rows(keep_rows(rows, mask), weights).sum(axis=0)

@@ -11,17 +11,18 @@ No two entries of a diagonal share a row or a column, where a gradient's energy 
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import meshes
+from optax_surgery._core.arrays import take_rows
 from optax_surgery._core.numerics import widen
+from optax_surgery._core.paths import Vector
+from optax_surgery._kernels import tiles
 from optax_surgery._kernels.contraction import contract
-from optax_surgery._rows.dense import Dense
-from optax_surgery._rows.rows import Piece, Rows, Swept, Vector, mean_weights
-from optax_surgery._rows.stored import StoredRows
 
 _WIDEST_BLOCK = 64
 # A matrix keeps this many diagonals for each bucket, so blocks add little variance.
@@ -29,58 +30,39 @@ _DIAGONALS_PER_BUCKET = 4
 _MOST_COPIED, _TURNS = 2**22, 16
 
 
-def sketch_rows(rows: Rows, size: int, key_data: jax.Array) -> jax.Array:
-    def of_rows(rows: Rows) -> jax.Array:
-        swept = rows.sweep(lambda piece: Swept(of_piece(rows, piece, size, key_data)))
-        return total([x.summary for x in swept], rows.dtype)
+def sketch(
+    x: jax.Array,
+    seeds: Sequence[jax.Array | int],
+    starts: Sequence[Any],
+    shape: tuple[int, ...],
+    size: int,
+    *,
+    may_copy: bool,
+) -> jax.Array:
+    """`[rows, size]`, for the part at `starts` of a leaf whose rows have this `shape`.
 
-    return rows.each(of_rows)
-
-
-def sketch_and_mean(
-    rows: Rows, size: int, key_data: jax.Array
-) -> tuple[jax.Array, Vector]:
-    """From one pass over the rows."""
-    weights = mean_weights(rows.live, rows.dtype)
-
-    def visit(piece: Piece) -> Swept:
-        (mean,) = piece.rows.combine(weights)
-        return Swept(of_piece(rows, piece, size, key_data), mean)
-
-    swept = rows.sweep(visit)
-    return total([x.summary for x in swept], rows.dtype), [x.part for x in swept]
-
-
-def total(by_leaf: Sequence[jax.Array], dtype: jnp.dtype) -> jax.Array:
-    """The rows' sketches, from those of each leaf's pieces."""
-    return functools.reduce(jnp.add, (x.astype(dtype).sum(axis=0) for x in by_leaf))
-
-
-def of_piece(rows: Rows, piece: Piece, size: int, key_data: jax.Array) -> jax.Array:
-    (leaf,), row_axes = piece.rows.leaves, piece.rows.row_axes
-    x = leaf.to_array()
-    seed = _absorb(_absorb(_mix(key_data[0]), key_data[1]), piece.leaf)
-    # In `shard_map`, nothing says where a device's part lies in the whole leaf.
-    if axes := tuple(axis for axis in meshes.varying(x) if axis not in row_axes):
-        seed = _absorb(seed, lax.axis_index(axes))
-    corner = [jnp.asarray(start, jnp.uint32) for start in piece.corner]
-    # Sketching copies its rows, which a CPU can't afford for a whole stack.
-    is_stack = isinstance(rows, StoredRows) and not meshes.spec(x)[0]
-    of_rows = _in_turns if is_stack and x.size > _MOST_COPIED else _of_array
-    return piece.rows.sum_over_devices(of_rows(x, corner, seed, piece.shape, size))
+    The `seeds` choose the map. Sketching copies its rows, so unless `may_copy`, a CPU
+    takes a large array's in turns.
+    """
+    seed = functools.reduce(_absorb, seeds[1:], _mix(jnp.asarray(seeds[0])))
+    starts = [jnp.asarray(start, jnp.uint32) for start in starts]
+    at_once = may_copy or meshes.spec(x)[0] or x.size <= _MOST_COPIED
+    return (_of_array if at_once else _in_turns)(x, starts, seed, shape, size)
 
 
 @jax.jit(static_argnums=(3, 4))
 def _in_turns(
-    x: jax.Array, corner: Vector, seed: jax.Array, shape: tuple[int, ...], size: int
+    x: jax.Array, starts: Vector, seed: jax.Array, shape: tuple[int, ...], size: int
 ) -> jax.Array:
     def at_once(rows: jax.Array = x) -> jax.Array:
-        return _of_array(rows, corner, seed, shape, size)
+        return _of_array(rows, starts, seed, shape, size)
 
     def cpu() -> jax.Array:
         turns = min(len(x), _TURNS)
         indices = jnp.arange(turns * -(-len(x) // turns)).reshape(turns, -1)
-        sketches = lax.map(lambda i: at_once(Dense(x).take(i).array), indices)
+        sketches = lax.map(
+            lambda i: at_once(take_rows(tiles.in_loop(x, i), i)), indices
+        )
         return sketches.reshape(-1, size)[: len(x)]
 
     return lax.platform_dependent(cpu=cpu, default=at_once)
@@ -88,14 +70,14 @@ def _in_turns(
 
 @jax.jit(static_argnums=(3, 4))
 def _of_array(
-    x: jax.Array, corner: Vector, seed: jax.Array, shape: tuple[int, ...], size: int
+    x: jax.Array, starts: Vector, seed: jax.Array, shape: tuple[int, ...], size: int
 ) -> jax.Array:
     if jnp.iscomplexobj(x):
-        real = _of_array(x.real, corner, seed, shape, size)
-        return real + _of_array(x.imag, corner, _mix(~seed), shape, size)
+        real = _of_array(x.real, starts, seed, shape, size)
+        return real + _of_array(x.imag, starts, _mix(~seed), shape, size)
     width, axes = _blocks(shape, size)
     indices = [
-        start + jnp.arange(n, dtype="uint32") for start, n in zip(corner, x.shape[1:])
+        start + jnp.arange(n, dtype="uint32") for start, n in zip(starts, x.shape[1:])
     ]
     # With one row nothing is broadcast, and `where` then wants the shardings equal.
     flips = meshes.reshard(_hash(seed, indices) >> 31, meshes.spec(x)[1:], like=x)

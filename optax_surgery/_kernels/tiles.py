@@ -78,7 +78,7 @@ def reduce_rows_by_tile(
         starts = _starts(dimensions, index)
         part = fn(_take(in_loop(x, index), dimensions, starts))
         return lax.dynamic_update_slice(
-            result, part, _corner(starts), allow_negative_indices=False
+            result, part, _start_indices(starts), allow_negative_indices=False
         )
 
     zeros = meshes.zeros_like(fn(_grouped(x, dimensions)))
@@ -120,15 +120,15 @@ def _starts(dimensions: list[_Dimension], index: jax.Array) -> list[jax.Array]:
     return starts[::-1]
 
 
-def _corner(starts: list[jax.Array]) -> list[jax.Array]:
+def _start_indices(starts: list[jax.Array]) -> list[jax.Array]:
     return [i for start in starts for i in (jnp.zeros_like(start), start)]
 
 
 def _take(
     x: jax.Array, dimensions: list[_Dimension], starts: list[jax.Array]
 ) -> jax.Array:
-    corner = [jnp.zeros_like(starts[0]), *_corner(starts)]
+    indices = [jnp.zeros_like(starts[0]), *_start_indices(starts)]
     sizes = [n for groups, _, stretch in dimensions for n in (groups, stretch)]
     return lax.dynamic_slice(
-        _grouped(x, dimensions), corner, [len(x), *sizes], allow_negative_indices=False
+        _grouped(x, dimensions), indices, [len(x), *sizes], allow_negative_indices=False
     )

@@ -18,12 +18,12 @@ import optax
 from jax import lax
 
 from optax_surgery._core import arguments, buffers, numerics
-from optax_surgery._core.paths import PyTree
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.paths import PyTree, Vector
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._core.transformation import parts_of, transformation
 from optax_surgery._rows.geometry import Geometry, measure
 from optax_surgery._rows.reading import read_rows
-from optax_surgery._rows.rows import Rows, Vector
+from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.trees import as_update
 
 Aggregator: TypeAlias = optax.GradientTransformationExtraArgs
@@ -32,32 +32,32 @@ ExtraArgs = dict[str, Any]
 
 
 class Weights(NamedTuple):
-    """The update is `gain` times the weighted sum of the rows.
+    """The update is `scale` times the weighted sum of the rows.
 
     Attributes:
-      values: A weight for each row.
-      gain: For methods whose weights would overflow where their update doesn't.
+      value: A weight for each row.
+      scale: For methods whose weights would overflow where their update doesn't.
       kept: The rows to sum, for methods that leave out some that count.
     """
 
-    values: jax.Array
-    gain: jax.Array | None = None
+    value: jax.Array
+    scale: jax.Array | None = None
     kept: jax.Array | None = None
 
     def apply(self, rows: Rows) -> Vector:
         rows = rows if self.kept is None else rows.masked(self.kept)
-        if self.gain is None:
-            return rows.combine(self.values)
-        values, gain = rows.fold_gain(self.values, self.gain)
-        return [_amplify(part, gain) for part in rows.combine(values)]
+        if self.scale is None:
+            return rows.combine(self.value)
+        values, scale = rows.fold_scale(self.value, self.scale)
+        return [_amplify(part, scale) for part in rows.combine(values)]
 
 
 @jax.jit
-def _amplify(x: jax.Array, gain: jax.Array) -> jax.Array:
+def _amplify(x: jax.Array, scale: jax.Array) -> jax.Array:
     """What is finite stays so."""
     if jnp.iscomplexobj(x):
-        return lax.complex(_amplify(x.real, gain), _amplify(x.imag, gain))
-    product = x * numerics.as_factor(gain, x.dtype)
+        return lax.complex(_amplify(x.real, scale), _amplify(x.imag, scale))
+    product = x * numerics.as_multiplier(scale, x.dtype)
     return jnp.where(jnp.isfinite(x), numerics.saturate(product), product)
 
 
@@ -72,7 +72,7 @@ class Stages:
     """The parts of an aggregator's `update` that a wrapper may run in its place.
 
     Attributes:
-      roster: The tasks, if they are fixed.
+      task_set: The tasks, if they are fixed.
       step: Takes rows that are already read.
       weigh: Stops at the weights, for a method that weights whole rows.
       rule: Needs no rows, for a method that gets its weights from the Gram matrix.
@@ -80,7 +80,7 @@ class Stages:
       can_vmap: False if `rule` runs a user's code, which may not allow it.
     """
 
-    roster: Roster | None
+    task_set: TaskSet | None
     step: Step
     weigh: Weigh | None = None
     rule: Rule | None = None
@@ -92,20 +92,22 @@ class Stages:
         return vector, rows.replicate(buffers.cast_like(new_state, state))
 
     @classmethod
-    def from_weights(cls, roster: Roster | None, weigh: Weigh) -> "Stages":
+    def from_weights(cls, task_set: TaskSet | None, weigh: Weigh) -> "Stages":
         def step(rows: Rows, state: Any, extra_args: ExtraArgs) -> Any:
             weights, state = weigh(rows, state, extra_args)
             return weights.apply(rows), state
 
-        return cls(roster, step, weigh)
+        return cls(task_set, step, weigh)
 
     @classmethod
-    def from_rule(cls, roster: Roster | None, rule: Rule, can_vmap: bool) -> "Stages":
+    def from_rule(
+        cls, task_set: TaskSet | None, rule: Rule, can_vmap: bool
+    ) -> "Stages":
         def step_on(leaves: Sequence[int], rows: Rows, *args: Any) -> Any:
             weights, state = rule(measure(rows.subset(leaves)), *args)
             return weights.apply(rows), state
 
-        stages = cls.from_weights(roster, lambda rows, *x: rule(measure(rows), *x))
+        stages = cls.from_weights(task_set, lambda rows, *x: rule(measure(rows), *x))
         return dataclasses.replace(
             stages, rule=rule, step_on=step_on, can_vmap=can_vmap
         )
@@ -115,7 +117,7 @@ def aggregator(init: Init, stages: Stages) -> Aggregator:
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, Any]:
-        rows = read_rows(updates, params, extra_args, roster=stages.roster)
+        rows = read_rows(updates, params, extra_args, task_set=stages.task_set)
         vector, state = stages.run(rows, state, extra_args)
         return as_update(vector, updates, params), state
 
@@ -160,15 +162,15 @@ class GramState(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """What a Gram-based method works out. `gain` is as in `Weights`."""
+    """What a Gram-based method works out. `scale` is as in `Weights`."""
 
     weights: jax.Array
     memory: Any = None
-    gain: jax.Array | None = None
+    scale: jax.Array | None = None
 
 
 def stateless(
-    num_tasks: NumTasks | Roster,
+    num_tasks: NumTasks | TaskSet,
     weigh: Callable[[Geometry], jax.Array],
     *,
     can_vmap: bool = True,
@@ -180,7 +182,7 @@ def stateless(
 
 
 def stateful(
-    num_tasks: NumTasks | Roster,
+    num_tasks: NumTasks | TaskSet,
     solve: Callable[..., Solution],
     init_memory: Callable[[jnp.dtype], Any] = lambda dtype: None,
     *,
@@ -189,8 +191,8 @@ def stateful(
     can_vmap: bool = True,
 ) -> Aggregator:
     """An aggregator from `solve(tasks, memory[, reads(...)]) -> Solution`."""
-    roster = Roster.of(num_tasks)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks)
+    count = task_set.count
 
     def init(params: PyTree) -> GramState:
         dtype = state_dtype(params)
@@ -203,7 +205,7 @@ def stateful(
             solution = solve(tasks, state.memory, *inputs)
         return _guard(tasks, solution, state, outvotes_nan)
 
-    return aggregator(init, Stages.from_rule(roster, rule, can_vmap))
+    return aggregator(init, Stages.from_rule(task_set, rule, can_vmap))
 
 
 @jax.jit(static_argnums=3)
@@ -214,11 +216,11 @@ def _guard(
     weights = numerics.saturate(jnp.where(tasks.live, solution.weights, 0))
     kept = weights != 0 if outvotes_nan else None
     weights = numerics.nan_where(jnp.any(tasks.broken, where=kept), weights)
-    gain = solution.gain
-    logged = weights if gain is None else numerics.saturate(weights * gain)
+    scale = solution.scale
+    logged = weights if scale is None else numerics.saturate(weights * scale)
     memory = optax.tree.where(tasks.broken.any(), state.memory, solution.memory)
     new_state = GramState(logged, *tasks.stats, memory)  # type: ignore[call-arg]
-    return Weights(weights, gain, kept), buffers.cast_like(new_state, state)
+    return Weights(weights, scale, kept), buffers.cast_like(new_state, state)
 
 
 def state_dtype(params: PyTree) -> jnp.dtype:
@@ -229,12 +231,12 @@ def with_preference(
     num_tasks: NumTasks, weigh: Callable[..., jax.Array], preference: Any
 ) -> Aggregator:
     """An aggregator from `weigh(tasks, preference) -> weights`."""
-    roster = Roster.of(num_tasks, preference=preference)
+    task_set = TaskSet.of(num_tasks, preference=preference)
     if preference is not None:
         preference = arguments.per_task(
-            "preference", preference, roster.count, minimum=0
+            "preference", preference, task_set.count, minimum=0
         )
-    return stateless(roster, lambda tasks: weigh(tasks, preference))
+    return stateless(task_set, lambda tasks: weigh(tasks, preference))
 
 
 def preferred(tasks: Geometry, preference: jax.Array | None) -> jax.Array:

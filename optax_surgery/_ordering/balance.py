@@ -16,10 +16,9 @@ from jax import lax
 
 from optax_surgery._core import buffers
 from optax_surgery._core.numerics import wide
-from optax_surgery._core.scaling import rescued
+from optax_surgery._core.paths import Vector
+from optax_surgery._core.scaling import in_range
 from optax_surgery._rows.colocated import Colocated
-from optax_surgery._rows.dense import Dense
-from optax_surgery._rows.rows import Vector
 
 _BLOCK_RANGE = (16, 256)
 # A block's fixed costs, in multiplications: a pass over each number of s, and launches.
@@ -64,8 +63,8 @@ def balance(
 
 def _outgrows_cache(rows: Colocated) -> bool:
     """Then a CPU spends more on copying a block than the block saves."""
-    widths = [leaf.width for leaf in rows.leaves if isinstance(leaf, Dense)]
-    return max(widths, default=0) > _CACHED_WIDTH
+    widths = [leaf.dense_width for leaf in rows.leaves]
+    return max(widths) > _CACHED_WIDTH
 
 
 def _block_size(rows: Colocated) -> int:
@@ -75,20 +74,19 @@ def _block_size(rows: Colocated) -> int:
     best = 2 ** round(math.log2((_PASS_COST * size + _LAUNCH_COST) / width) / 2)
     best = min(max(best, _BLOCK_RANGE[0]), _BLOCK_RANGE[1])
 
-    dense = [leaf for leaf in rows.leaves if isinstance(leaf, Dense)]
     held = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in rows.leaves)
-    copied_row = sum(leaf.width * wide(leaf.dtype).itemsize for leaf in dense) or 1
+    copied_row = sum(x.dense_width * wide(x.dtype).itemsize for x in rows.leaves) or 1
     fits = int(max(_COPIED_SHARE * held, _COPIED_BYTES) // copied_row)
     return max(min(best, fits), 1)
 
 
 def _balance_block(vectors: Colocated, live: jax.Array, total: Vector) -> Any:
-    def multiply(factors: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        scaled = vectors if factors is None else vectors.scaled(factors)
+    def multiply(multipliers: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        scaled = vectors if multipliers is None else vectors.scaled(multipliers)
         return scaled.gram(), scaled.inner(total)
 
     def squares(products: tuple[jax.Array, jax.Array]) -> jax.Array:
-        """Only signs matter, so a short vector beside a long one needs no rescue."""
+        """Only signs matter, so a short vector beside a long one needs no rescaling."""
         gram, overlaps = products
         finite = jnp.isfinite(jnp.diag(gram) + overlaps)
         largest = jnp.max(
@@ -96,10 +94,10 @@ def _balance_block(vectors: Colocated, live: jax.Array, total: Vector) -> Any:
         )
         return jnp.broadcast_to(largest, live.shape)
 
-    (gram, overlaps), factors = rescued(multiply, squares, vectors.peaks)
+    (gram, overlaps), scale = in_range(multiply, squares, vectors.peaks)
     live &= jnp.isfinite(jnp.diag(gram))
-    # Each vector's products may keep its own factor, but not the other's.
-    gram /= factors[:, None]
+    # Each vector's products may keep its own scale, but not the other's.
+    gram *= scale[:, None]
 
     def choose(overlaps: jax.Array, row: Any) -> tuple[jax.Array, jax.Array]:
         i, products = row

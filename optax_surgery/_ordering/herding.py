@@ -5,11 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_surgery._core.norms import sum_within_rows
-from optax_surgery._core.numerics import normalizer, promoting
+from optax_surgery._core.arrays import sum_within_rows, take_rows
+from optax_surgery._core.numerics import inverse_scale, promoting
 from optax_surgery._core.paths import PyTree
 from optax_surgery._ordering.state import check_order
-from optax_surgery._rows.dense import take_rows
 from optax_surgery._rows.reading import read_rows
 from optax_surgery._rows.stored import StoredRows
 
@@ -48,10 +47,10 @@ def herding_bound(
 
 @jax.jit
 def _bound(rows: StoredRows, order: jax.Array) -> jax.Array:
-    unit = normalizer(rows.colocated().peaks().max())
+    multiplier = inverse_scale(rows.colocated().peaks().max())
     squares = jnp.zeros(order.shape[1], rows.dtype)
     for x, mean in zip(rows.arrays(), rows.mean()):
-        steps = take_rows((x - mean[None]) * unit, order).sum(axis=0)
+        steps = take_rows((x - mean[None]) * multiplier, order).sum(axis=0)
         prefixes = jnp.abs(jnp.cumsum(steps, axis=0))
         squares += sum_within_rows(prefixes**2)
-    return jnp.sqrt(squares.max()) / unit
+    return jnp.sqrt(squares.max()) / multiplier

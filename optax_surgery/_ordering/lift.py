@@ -9,14 +9,14 @@ import optax
 
 from optax_surgery._core import arguments, prng
 from optax_surgery._core.numerics import real_dtype
-from optax_surgery._core.paths import PyTree
+from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._core.transformation import transformation
-from optax_surgery._kernels.count_sketch import sketch_and_mean
 from optax_surgery._ordering import state as ordering_state
 from optax_surgery._ordering.state import Memory, OrderingState
 from optax_surgery._rows.reading import read_rows
-from optax_surgery._rows.rows import Rows, Vector
+from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import StoredRows
+from optax_surgery._rows.summaries import sketch_and_mean
 from optax_surgery._rows.trees import as_update
 
 

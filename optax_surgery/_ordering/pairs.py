@@ -8,7 +8,7 @@ import optax
 from jax import lax
 
 from optax_surgery._core import arguments, buffers, prng
-from optax_surgery._core.paths import PyTree, refill
+from optax_surgery._core.paths import PyTree, Vector, refill
 from optax_surgery._ordering import lift
 from optax_surgery._ordering.balance import balance
 from optax_surgery._ordering.state import (
@@ -18,7 +18,6 @@ from optax_surgery._ordering.state import (
     sorted_by_marks,
 )
 from optax_surgery._rows.colocated import Colocated
-from optax_surgery._rows.rows import Vector
 from optax_surgery._rows.stored import StoredRows
 
 

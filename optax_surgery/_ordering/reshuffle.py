@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 
 from optax_surgery._core import prng
+from optax_surgery._core.numerics import mean_weights
 from optax_surgery._ordering import lift
 from optax_surgery._ordering.state import MIDDLE, OrderingState, record, shuffled
-from optax_surgery._rows.rows import Rows, mean_weights
+from optax_surgery._rows.rows import Rows
 
 
 class ReshuffleMemory(NamedTuple):

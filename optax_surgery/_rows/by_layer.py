@@ -13,50 +13,50 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import meshes, scan_axes
-from optax_surgery._core.paths import PyTree
-from optax_surgery._core.scaling import Rescued, sum_grams
+from optax_surgery._core.paths import PyTree, Vector
+from optax_surgery._core.scaling import Scaled, sum_grams
 from optax_surgery._kernels import tiles
 from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.leaf import Leaf
 from optax_surgery._rows.paired import PairedRows
-from optax_surgery._rows.rows import Piece, Rows, Swept, Vector
-from optax_surgery._rows.stored import StoredRows
+from optax_surgery._rows.rows import Rows
+from optax_surgery._rows.stored import Piece, Reduced, StoredRows
 
 Axes = Sequence[int | None]
 
 
-def rescaled_grams(rows: Rows, axes: Axes) -> Rescued:
+def scaled_grams(rows: Rows, axes: Axes) -> Scaled:
     """Each layer's Gram matrix, from one sweep."""
     if all(axis is None for axis in axes):
-        return rows.rescaled_gram(by_leaf=True)
+        return rows.scaled_gram(by_leaf=True)
     counts = {}
 
-    def visit(piece: Piece) -> Swept:
-        held, axis = rows.for_products(piece), axes[piece.leaf]
+    def visit(piece: Piece) -> Reduced:
+        held, axis = piece.for_products(), axes[piece.leaf]
         counts[piece.leaf] = 1 if axis is None else piece.shape[axis]
-        start = 0 if axis is None else piece.corner[axis]
-        return Swept((_grams(held, axis), jnp.asarray(start, jnp.int32)))
+        start = 0 if axis is None else piece.starts[axis]
+        return Reduced((_grams(held, axis), jnp.asarray(start, jnp.int32)))
 
-    swept = rows.sweep(visit)
-    sums = [_sum_by_layer(*x.summary, counts[i]) for i, x in enumerate(swept)]
+    reduced = rows.sweep(visit)
+    sums = [_sum_by_layer(*x.summary, counts[i]) for i, x in enumerate(reduced)]
     return jax.tree.map(lambda *xs: jnp.concatenate(xs, dtype=rows.dtype), *sums)
 
 
 @jax.jit(static_argnums=1)
-def _grams(rows: StoredRows, axis: int | None) -> Rescued:
+def _grams(rows: StoredRows, axis: int | None) -> Scaled:
     if axis is None:
-        return jax.tree.map(lambda x: x[None], rows.scaled_gram())
+        return jax.tree.map(lambda x: x[None], rows.gram_without_branch())
     return rows.replicate(_map_layers(_gram, axis, None, rows), axes=3)
 
 
-def _gram(_: None, rows: StoredRows) -> Rescued:
-    return rows.scaled_gram()
+def _gram(_: None, rows: StoredRows) -> Scaled:
+    return rows.gram_without_branch()
 
 
 @jax.jit(static_argnums=2)
-def _sum_by_layer(grams: Rescued, starts: jax.Array, count: int) -> Rescued:
+def _sum_by_layer(grams: Scaled, starts: jax.Array, count: int) -> Scaled:
     """Pieces hold equal runs of layers, from `starts`, and may hold just parts."""
-    order, runs = jnp.argsort(starts), count // grams.factors.shape[1]
+    order, runs = jnp.argsort(starts), count // grams.scale.shape[1]
 
     def by_part(x: jax.Array) -> jax.Array:
         x = x[order].reshape(runs, -1, *x.shape[1:]).swapaxes(0, 1)
@@ -73,14 +73,14 @@ def reduce(
     A stacked leaf's entry of `each` has its layers along axis 0.
     """
 
-    def visit(piece: Piece) -> Swept:
+    def visit(piece: Piece) -> Reduced:
         own, axis = each[piece.leaf], axes[piece.leaf]
         if axis is None:
-            return Swept(None, *fn(own, piece.rows))
-        start, length = piece.corner[axis], piece.rows.leaves[0].shape[axis + 1]
+            return Reduced(None, *fn(own, piece.rows))
+        start, length = piece.starts[axis], piece.rows.leaves[0].shape[axis + 1]
         own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, length), own)
         (layers,) = _map_layers(fn, axis, own, piece.rows)
-        return Swept(None, jnp.moveaxis(layers, 0, axis))
+        return Reduced(None, jnp.moveaxis(layers, 0, axis))
 
     return [x.part for x in rows.sweep(visit)]
 

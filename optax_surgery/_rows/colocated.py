@@ -6,28 +6,17 @@ Only then can one row be multiplied by another, or taken from it, with no exchan
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import meshes, numerics
-from optax_surgery._core.scaling import Rescued, rescued
-from optax_surgery._kernels import contraction
-from optax_surgery._rows.dense import Dense
+from optax_surgery._core.paths import Vector
+from optax_surgery._core.scaling import Scaled, in_range
 from optax_surgery._rows.factored import cancellation
-from optax_surgery._rows.factored.leaf import Factored
-from optax_surgery._rows.leaf import Leaf
-from optax_surgery._rows.rows import Vector
-
-
-class AllToAll(NamedTuple):
-    """The mesh `axes` that divided the rows now divide this `dimension` of each."""
-
-    dimension: int
-    axes: meshes.Axes
-    manual: bool
+from optax_surgery._rows.leaf import AllToAll, Leaf
 
 
 @functools.partial(
@@ -51,27 +40,34 @@ class Colocated:
     def unshard(self, vector: Vector) -> Vector:
         return list(map(_unshard, vector, self.exchanges))
 
-    def gram(self, factors: jax.Array | None = None) -> jax.Array:
-        arrays = [x.array for x in self.leaves if isinstance(x, Dense)]
-        others = [x for x in self.leaves if isinstance(x, Factored)]
-        parts = contraction.grams(arrays, factors)
-        total = sum_products(parts, others, Factored.gram, factors, self.dtype)
-        return meshes.replicate_leading(total, 2)
+    def gram(self, multipliers: jax.Array | None = None) -> jax.Array:
+        def terms(leaves: list[Leaf]) -> Vector:
+            by_kind: dict[type[Leaf], list[Leaf]] = {}
+            for leaf in leaves:
+                by_kind.setdefault(type(leaf), []).append(leaf)
+            each = (kind.gram_terms(own, multipliers) for kind, own in by_kind.items())
+            return [term for own in each for term in own]
 
-    def rescaled_gram(self, live: jax.Array, by_leaf: bool) -> Rescued:
-        def grams(factors: jax.Array | None) -> jax.Array:
-            each = [None] * len(alone) if factors is None else jnp.unstack(factors)
+        return meshes.replicate_leading(
+            sum_products(terms, self.leaves, multipliers), 2
+        )
+
+    def scaled_gram(self, live: jax.Array, by_leaf: bool) -> Scaled:
+        def grams(multipliers: jax.Array | None) -> jax.Array:
+            each = (
+                [None] * len(alone) if multipliers is None else jnp.unstack(multipliers)
+            )
             return jnp.stack(list(map(Colocated.gram, alone, each)))
 
         def peaks() -> jax.Array:
             return jnp.stack([x.peaks() for x in alone]) if by_leaf else self.peaks()
 
         alone = [Colocated([leaf], (None,)) for leaf in self.leaves]
-        # A square can't tell which way to scale if it overflowed in one factor of a
-        # product, or in a leaf with a narrower range than the others'.
+        # A square can't tell which way to scale if it overflowed on the way, or in a
+        # leaf with a narrower range than the others'.
         needs_peaks = len({x.dtype for x in alone}) > 1
-        needs_peaks |= any(isinstance(leaf, Factored) for leaf in self.leaves)
-        return rescued(
+        needs_peaks |= any(leaf.overflows_in_parts for leaf in self.leaves)
+        return in_range(
             grams if by_leaf else self.gram,
             lambda gram: jnp.where(live, jnp.diagonal(gram, 0, -2, -1), 1),
             peaks if needs_peaks else None,
@@ -89,8 +85,8 @@ class Colocated:
         peaks = [meshes.pmax(lax.stop_gradient(x).peaks()) for x in self.leaves]
         return functools.reduce(jnp.maximum, peaks).astype(self.dtype)
 
-    def scaled(self, factors: jax.Array) -> Self:
-        return self._map(lambda leaf: leaf.scaled(factors))
+    def scaled(self, multipliers: jax.Array) -> Self:
+        return self._map(lambda leaf: leaf.scaled(multipliers))
 
     def take(self, indices: jax.Array) -> Self:
         return self._map(lambda leaf: leaf.take(indices))
@@ -107,40 +103,21 @@ class Colocated:
 
 def colocate(leaves: Sequence[Leaf], row_axes: meshes.Axes) -> Colocated:
     """`row_axes` are the `shard_map` axes that divide the rows."""
-    pairs = [
-        (leaf.gather_rows(row_axes), None)
-        if isinstance(leaf, Factored)  # its factors are small
-        else _all_to_all(leaf.to_array(), row_axes)
-        for leaf in gatherable(leaves, row_axes)
-    ]
+    pairs = [leaf.colocated(row_axes) for leaf in leaves]
     return Colocated([leaf for leaf, _ in pairs], tuple(how for _, how in pairs))
 
 
-def gatherable(leaves: Sequence[Leaf], row_axes: meshes.Axes) -> list[Leaf]:
-    """Makes dense a leaf whose rows share a term only within each device."""
-
-    def has_local_term(leaf: Leaf) -> bool:
-        vectors = [x.vector for x in leaf.offsets] if isinstance(leaf, Factored) else []
-        return any(axis in row_axes for axis in meshes.varying(*vectors))
-
-    return [Dense(x.to_array()) if has_local_term(x) else x for x in leaves]
-
-
 def sum_products(
-    parts: list[jax.Array],
-    leaves: Sequence[Factored],
-    multiply: Callable[[Factored, Any], jax.Array],
-    factors: jax.Array | None,
-    dtype: jnp.dtype,
+    terms: Callable[[list[Leaf]], Vector],
+    leaves: Sequence[Leaf],
+    multipliers: jax.Array | None,
 ) -> jax.Array:
-    """Adds to `parts` the Gram matrices of `leaves`, or their diagonals."""
-    add_up = functools.partial(sum_over_leaves, dtype=dtype)
-    products = [multiply(x, factors) for x in leaves]
-    doubtful = [x for x in leaves if x.may_cancel]
-    sure = parts + [product for product, x in zip(products, leaves) if not x.may_cancel]
-    return cancellation.checked(
-        add_up(parts + products), doubtful, factors, add_up, sure
-    )
+    """The leaves' Gram matrix or its diagonal, from the `terms` of any of them."""
+    add_up = functools.partial(sum_over_leaves, dtype=numerics.real_dtype(leaves))
+    sure = terms([x for x in leaves if not x.may_cancel])
+    doubtful: list[Any] = [x for x in leaves if x.may_cancel]
+    total = add_up(sure + terms(doubtful))
+    return cancellation.checked(total, doubtful, multipliers, add_up, sure)
 
 
 def sum_over_leaves(parts: Sequence[jax.Array], dtype: jnp.dtype) -> jax.Array:
@@ -155,31 +132,10 @@ def sum_over_leaves(parts: Sequence[jax.Array], dtype: jnp.dtype) -> jax.Array:
     )
 
 
-def _all_to_all(x: jax.Array, row_axes: meshes.Axes) -> tuple[Leaf, AllToAll | None]:
-    """Trades a sharding of the rows for one of a dimension."""
-    spec = list(meshes.spec(x))
-    axes = row_axes or spec[0]
-    if not axes:
-        return Dense(x), None
-    for i in range(1, x.ndim):
-        if x.shape[i] % meshes.size(x, (*spec[i], *axes)):
-            continue
-        if row_axes:
-            x = lax.all_to_all(meshes.vary(x, axes), axes, i, 0, tiled=True)
-            x = meshes.gather_rows(x, ())
-        else:
-            spec[0], spec[i] = (), (*spec[i], *axes)
-            x = meshes.reshard(x, spec)
-        return Dense(x), AllToAll(i - 1, axes, manual=bool(row_axes))
-    return Dense(meshes.gather_rows(x, row_axes)), None
-
-
 def _shard(part: jax.Array, leaf: Leaf, exchange: AllToAll | None) -> jax.Array:
-    if not isinstance(leaf, Dense):
-        return part
     if exchange and exchange.manual:
         part = meshes.local_shard(part, exchange.axes, exchange.dimension)
-    return meshes.reshard(part, meshes.spec(leaf.array)[1:], like=leaf.array)
+    return leaf.like_a_row(part)
 
 
 def _unshard(part: jax.Array, exchange: AllToAll | None) -> jax.Array:

@@ -2,13 +2,18 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from optax_surgery._core import meshes
-from optax_surgery._core.numerics import per_row, widen
+from optax_surgery._core.arrays import scale_rows, take_rows
+from optax_surgery._core.numerics import widen
+from optax_surgery._core.paths import Vector
 from optax_surgery._kernels import contraction, tiles
+from optax_surgery._rows.leaf import AllToAll
 
 
 @jax.tree_util.register_dataclass
@@ -30,16 +35,19 @@ class Dense:
     def width(self) -> int:
         return math.prod(self.shape[1:])
 
-    def gram(self, factors: jax.Array | None = None) -> jax.Array:
-        (gram,) = contraction.grams([self.array], factors)
-        return gram
+    dense_width = width
+    may_cancel = overflows_in_parts = False
 
-    def squares(self, factors: jax.Array) -> jax.Array:
-        return contraction.row_squares(self.array, factors)
+    @staticmethod
+    def gram_terms(leaves: Sequence["Dense"], multipliers: jax.Array | None) -> Vector:
+        return contraction.grams([x.array for x in leaves], multipliers)
+
+    def squares(self, multipliers: jax.Array) -> jax.Array:
+        return contraction.row_squares(self.array, multipliers)
 
     @jax.jit
     def inner(self, vector: jax.Array) -> jax.Array:
-        vector = jnp.conj(self._like_a_row(vector))
+        vector = jnp.conj(self.like_a_row(vector))
         axes = range(1, self.array.ndim)
         if jnp.finfo(self.dtype).bits < 32:
             # A CPU fuses the cast into a product that adds in turn, and loses digits.
@@ -53,8 +61,8 @@ class Dense:
         return contraction.row_peaks(self.array)
 
     @jax.jit
-    def scaled(self, factors: jax.Array) -> "Dense":
-        return Dense(contraction.scale_rows(self.array, factors))
+    def scaled(self, multipliers: jax.Array) -> "Dense":
+        return Dense(scale_rows(self.array, multipliers))
 
     @jax.jit
     def take(self, indices: jax.Array) -> "Dense":
@@ -66,24 +74,33 @@ class Dense:
 
     @jax.jit
     def minus_vector(self, vector: jax.Array) -> "Dense":
-        return Dense(widen(self.array) - self._like_a_row(vector)[None])
+        return Dense(widen(self.array) - self.like_a_row(vector)[None])
 
     def to_array(self) -> jax.Array:
         return self.array
 
-    def _like_a_row(self, vector: jax.Array) -> jax.Array:
+    for_user = to_array
+
+    def like_a_row(self, vector: jax.Array) -> jax.Array:
         return meshes.reshard(vector, meshes.spec(self.array)[1:], like=self.array)
 
+    def gathered(self, row_axes: meshes.Axes) -> "Dense":
+        return self
 
-def take_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
-    where = meshes.sharding(x, [()] * indices.ndim + list(meshes.spec(x)[1:]))
-    return x.at[indices].get(mode="clip", out_sharding=where)
-
-
-def spread(
-    x: jax.Array, places: jax.Array, count: int, axis: int = 0, fill: int = 0
-) -> jax.Array:
-    """`count` entries along `axis`: those of `x` at `places`, and `fill` elsewhere."""
-    sources = jnp.full(count, -1).at[places].set(jnp.arange(len(places)))
-    taken = take_rows(jnp.moveaxis(x, axis, 0), jnp.maximum(sources, 0))
-    return jnp.moveaxis(jnp.where(per_row(sources >= 0, taken), taken, fill), 0, axis)
+    def colocated(self, row_axes: meshes.Axes) -> tuple["Dense", AllToAll | None]:
+        """Trades a sharding of the rows for one of a dimension."""
+        x, spec = self.array, list(meshes.spec(self.array))
+        axes = row_axes or spec[0]
+        if not axes:
+            return self, None
+        for i in range(1, x.ndim):
+            if x.shape[i] % meshes.size(x, (*spec[i], *axes)):
+                continue
+            if row_axes:
+                x = lax.all_to_all(meshes.vary(x, axes), axes, i, 0, tiled=True)
+                x = meshes.gather_rows(x, ())
+            else:
+                spec[0], spec[i] = (), (*spec[i], *axes)
+                x = meshes.reshard(x, spec)
+            return Dense(x), AllToAll(i - 1, axes, manual=bool(row_axes))
+        return Dense(meshes.gather_rows(x, row_axes)), None

@@ -12,7 +12,7 @@ from optax_surgery._jaxpr import graphs, inspection, scans
 from optax_surgery._jaxpr.graphs import Value
 from optax_surgery._rows.lazy.leaf import Backward, Lazy
 from optax_surgery._rows.reading import read_rows
-from optax_surgery._rows.rows import Swept
+from optax_surgery._rows.stored import Reduced
 
 
 def explain_lazy(grads: PyTree) -> dict[str, str]:
@@ -40,10 +40,12 @@ def explain_lazy(grads: PyTree) -> dict[str, str]:
     backward, lines, held = entries[0][1].backward, {}, {}
 
     def look() -> None:
-        swept = read_rows(grads, local=True).sweep(lambda piece: Swept(jnp.zeros(())))
+        reduced = read_rows(grads, local=True).sweep(
+            lambda piece: Reduced(jnp.zeros(()))
+        )
         steps, terms = graphs.trace(backward.terms)
         origins = scans.find_origins(steps)
-        for (path, leaf), (parts, _) in zip(entries, swept):
+        for (path, leaf), (parts, _) in zip(entries, reduced):
             name, value = "/".join(names(path)), terms[leaf.index]
             held[name] = size = value.aval.size * leaf.dtype.itemsize
             if _is_early(value, origins):

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import meshes
-from optax_surgery._core.numerics import divide, nan_where, normalizer
-from optax_surgery._rows.rows import Rows, mean_weights
+from optax_surgery._core.numerics import divide, inverse_scale, mean_weights, nan_where
+from optax_surgery._core.scaling import Scaled
+from optax_surgery._rows.rows import Rows
 
 # A weight is about a ratio of norms, and must fit in the dtype with room to spare.
 _SMALLEST_RATIO = {32: 2.0**-100, 64: 2.0**-900}
@@ -28,7 +29,7 @@ class Geometry(NamedTuple):
       relative_norms: Norms as fractions of the largest.
       cosines: Cosines, with 1 on the diagonal for every row but a zero one.
       stats: The norms themselves and the cosines, with NaN for a non-finite row.
-      log_scale: The logarithm of the largest norm.
+      log_scale: The logarithm of their scale, the largest norm, which may overflow.
       live: The rows that count.
       broken: The rows that count and hold a NaN or an infinity.
     """
@@ -58,40 +59,40 @@ class Geometry(NamedTuple):
 
 
 def measure(rows: Rows) -> Geometry:
-    return from_gram(*rows.rescaled_gram(), rows.live)
+    return from_gram(rows.scaled_gram(), rows.live)
 
 
 @jax.jit
-def from_gram(gram: jax.Array, factors: jax.Array, live: jax.Array) -> Geometry:
-    """From the Gram matrix of the rows, each taken times its factor."""
+def from_gram(scaled: Scaled, live: jax.Array) -> Geometry:
+    gram, scale = scaled
     broken = live & ~jnp.isfinite(jnp.diag(gram))
     present = live & ~broken & (jnp.diag(gram) > 0)
-    # Exact factors keep every divisor near 1, since a derivative squares it.
+    # Powers of two keep every divisor near 1, since a derivative squares it.
     diagonal = jnp.where(present, jnp.diag(gram), 1)
-    exact = normalizer(jnp.sqrt(lax.stop_gradient(diagonal)))
+    multiplier = inverse_scale(jnp.sqrt(lax.stop_gradient(diagonal)))
     both = present[:, None] & present[None, :]
-    scaled = jnp.where(both, gram, 0) * exact[:, None] * exact[None, :]
-    roots = jnp.sqrt(diagonal * exact * exact)
-    cosines = (scaled + scaled.T) / (2 * jnp.outer(roots, roots))
+    near_1 = jnp.where(both, gram, 0) * multiplier[:, None] * multiplier[None, :]
+    roots = jnp.sqrt(diagonal * multiplier * multiplier)
+    cosines = (near_1 + near_1.T) / (2 * jnp.outer(roots, roots))
     cosines = jnp.where(jnp.diag(present), 1, jnp.clip(cosines, -1, 1))
-    lengths = jnp.where(present, roots / exact, 0)
+    lengths = jnp.where(present, roots / multiplier, 0)
 
     # In two steps, since a norm may overflow where the row's entries don't.
-    unit = jnp.where(jnp.max(lengths / factors) > 2.0**72, 2.0**-64, 1).astype(
+    shrink = jnp.where(jnp.max(lengths * scale) > 2.0**72, 2.0**-64, 1).astype(
         gram.dtype
     )
-    relative = lengths * (unit / jnp.where(present, factors, 1))
-    largest = jnp.where(relative.any(), relative.max(), unit)
-    exact = normalizer(lax.stop_gradient(largest))
+    relative = lengths * (shrink * jnp.where(present, scale, 1))
+    largest = jnp.where(relative.any(), relative.max(), shrink)
+    multiplier = inverse_scale(lax.stop_gradient(largest))
     floor = _SMALLEST_RATIO[jnp.finfo(relative.dtype).bits]
     norms = jnp.where(
-        present, jnp.maximum(relative * exact / (largest * exact), floor), 0
+        present, jnp.maximum(relative * multiplier / (largest * multiplier), floor), 0
     )
-    log_scale = jnp.log(largest) - jnp.log(unit)
+    log_scale = jnp.log(largest) - jnp.log(shrink)
 
     reported = nan_where(broken[:, None] | broken[None, :], cosines)
     stats = TaskStats(
-        nan_where(broken, lengths / factors),
+        nan_where(broken, lengths * scale),
         meshes.replicate_leading(reported, 2, gram),
     )
     return Geometry(norms, cosines, stats, log_scale, live, broken)

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core.norms import vector_norms
-from optax_surgery._core.numerics import as_factor, normalizer
-from optax_surgery._rows.rows import Rows, Vector
+from optax_surgery._core.numerics import as_multiplier, inverse_scale
+from optax_surgery._core.paths import Vector
+from optax_surgery._core.scaling import Scaled
+from optax_surgery._rows.rows import Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +29,20 @@ class PairedRows:
             "dtype",
             "live",
             "replicate",
-            "fold_gain",
+            "fold_scale",
         ):
             raise AttributeError(name)
         return getattr(self.first, name)
 
-    def cross(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`first @ second.T @ weights`, as a vector and a factor, lest it overflow."""
+    def cross(self, weights: jax.Array) -> Scaled:
+        """`first @ second.T @ weights`."""
         vector = self.second.combine(weights)
         (norm,) = vector_norms([lax.stop_gradient(vector)], 0)
-        unit = normalizer(jnp.where(norm == 0, 1, norm))
-        products = self.first.inner([x * as_factor(unit, x.dtype) for x in vector])
-        return jnp.where(self.live, products, 0), 1 / unit
+        multiplier = inverse_scale(jnp.where(norm == 0, 1, norm))
+        products = self.first.inner(
+            [x * as_multiplier(multiplier, x.dtype) for x in vector]
+        )
+        return Scaled(jnp.where(self.live, products, 0), 1 / multiplier)
 
     def combine(self, weights: jax.Array) -> Vector:
         halves = (rows.combine(weights / 2) for rows in (self.first, self.second))

@@ -1,19 +1,15 @@
 """The public operations on stacked gradients."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 
 from optax_surgery._core import arguments, meshes, prng
-from optax_surgery._core.norms import vector_norms
 from optax_surgery._core.numerics import promoting
 from optax_surgery._core.paths import PyTree
-from optax_surgery._core.tasks import Roster
-from optax_surgery._kernels.count_sketch import sketch_rows
+from optax_surgery._core.tasks import TaskSet
 from optax_surgery._rows.geometry import TaskStats, measure
 from optax_surgery._rows.reading import read_rows
-from optax_surgery._rows.rows import Rows, Swept
+from optax_surgery._rows.summaries import norms_of, sketch_rows
 from optax_surgery._rows.trees import as_update, is_factored_leaf, refill_grads
 
 
@@ -66,7 +62,7 @@ def combine(
       [1.0, 1.0]
     """
     rows = read_rows(grads, None, {"row_mask": row_mask}, local=True)
-    Roster(rows.count).check(weights=weights, row_mask=row_mask)
+    TaskSet(rows.count).check(weights=weights, row_mask=row_mask)
     vector = arguments.vector("weights", weights, rows.count)
     if jnp.iscomplexobj(vector):
         raise TypeError(f"weights must be real, got {vector.dtype}.")
@@ -102,18 +98,8 @@ def row_norms(grads: PyTree, *, params: PyTree = None) -> jax.Array:
       Array([5., 1.], dtype=float32)
     """
 
-    def of_rows(rows: Rows) -> jax.Array:
-        swept = rows.sweep(lambda piece: Swept(piece.rows.norms()))
-        return total_norms([x.summary for x in swept], rows.dtype)
-
     rows = read_rows(grads, params)
-    return rows.local_rows(rows.each(of_rows))
-
-
-def total_norms(by_leaf: Sequence[jax.Array], dtype: jnp.dtype) -> jax.Array:
-    """The rows' norms, from those of each leaf's pieces."""
-    pieces = jnp.concatenate([x.astype(dtype) for x in by_leaf])
-    return vector_norms([[pieces.T]], 1)[0]
+    return rows.local_rows(norms_of(rows))
 
 
 @promoting

@@ -13,10 +13,9 @@ from jax.tree_util import KeyPath
 
 from optax_surgery._core import arguments, meshes
 from optax_surgery._core.paths import PyTree, bare_leaves, describe, names
-from optax_surgery._core.tasks import Roster
+from optax_surgery._core.tasks import TaskSet
 from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.factored.leaf import Factored
-from optax_surgery._rows.factored.seal import unsealed
 from optax_surgery._rows.lazy.leaf import Lazy
 from optax_surgery._rows.lazy.rows import LazyRows
 from optax_surgery._rows.leaf import Leaf
@@ -37,7 +36,7 @@ def read_rows(
     params: PyTree = None,
     extra_args: Mapping[str, Any] | None = None,
     *,
-    roster: Roster | None = None,
+    task_set: TaskSet | None = None,
     like: str = "params",
     local: bool = False,
 ) -> Rows:
@@ -46,15 +45,15 @@ def read_rows(
     `local` is for a reader that takes nothing from other devices, and so needn't know
     what `shard_map` divides. Without `params`, it gets this device's rows.
     """
-    if roster and roster.paired:
-        return _read_pair(grads, params, extra_args or {}, roster)
+    if task_set and task_set.paired:
+        return _read_pair(grads, params, extra_args or {}, task_set)
     entries = bare_leaves(grads, is_leaf=is_factored_leaf)
     if not entries:
         raise ValueError(f"The gradients hold no arrays. {_REMEDY}")
     paths = [path for path, _ in entries]
     leaves = [_read_leaf(path, value) for path, value in entries]
     row_axes: meshes.Axes = ()
-    num_tasks = roster.count if roster else None
+    num_tasks = task_set.count if task_set else None
     if params is not None:
         row_axes = _compare(paths, leaves, params, like)
     elif not local:
@@ -67,7 +66,7 @@ def read_rows(
             "included, or has_aux=True if one is only a metric."
             f"{f' {_REMEDY}' if params is None else ''}"
         )
-    (roster or Roster(count)).check_call(extra_args or {})
+    (task_set or TaskSet(count)).check_call(extra_args or {})
     mask = read_mask(extra_args or {}, count, row_axes)
     if any(isinstance(leaf, Lazy) for leaf in leaves):
         indices = _lazy_indices(paths, leaves)
@@ -76,10 +75,10 @@ def read_rows(
 
 
 def _read_pair(
-    grads: PyTree, params: PyTree, extra_args: Mapping[str, Any], roster: Roster
+    grads: PyTree, params: PyTree, extra_args: Mapping[str, Any], task_set: TaskSet
 ) -> Any:
-    roster = dataclasses.replace(roster, paired=False)
-    first = read_rows(grads, params, extra_args, roster=roster)
+    task_set = dataclasses.replace(task_set, paired=False)
+    first = read_rows(grads, params, extra_args, task_set=task_set)
     if (others := extra_args.get("other_grads")) is None:
         raise TypeError(
             "This aggregator needs the same tasks' gradients on a second, independent "
@@ -89,7 +88,7 @@ def _read_pair(
         )
     try:
         like = row_like(grads) if params is None else params
-        return PairedRows(first, read_rows(others, like, extra_args, roster=roster))
+        return PairedRows(first, read_rows(others, like, extra_args, task_set=task_set))
     except ValueError as error:
         raise ValueError(f"In other_grads: {error}") from error
 
@@ -109,7 +108,7 @@ def _read_leaf(path: KeyPath, value: Any) -> Any:
     if isinstance(value, Lazy):
         return value
     if isinstance(value, Factored):
-        return unsealed(value, describe(path))
+        return value.from_user(describe(path))
     dtype = getattr(value, "dtype", None)
     if dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(
@@ -164,7 +163,9 @@ def _row_axes_without_params(leaves: list[Any], num_tasks: int | None) -> meshes
     doubtful = axes
     if all(isinstance(leaf, Lazy) for leaf in leaves):
         axes = [x for x in axes if x in leaves[0].backward.loss_axes]
-        doubtful = [x for x in axes if any(x in leaf.param_axes for leaf in leaves)]
+        doubtful = [
+            x for x in axes if any(x in y.backward.param_axes[y.index] for y in leaves)
+        ]
     if unknown := tuple(x for x in doubtful if lax.axis_size(x) > 1):
         problem = (
             f"In shard_map, every leaf of the gradients varies over {unknown}, and "

@@ -3,27 +3,72 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import meshes, numerics
-from optax_surgery._core.paths import PyTree
-from optax_surgery._core.scaling import Rescued
+from optax_surgery._core.numerics import mean_weights
+from optax_surgery._core.paths import PyTree, Vector
+from optax_surgery._core.scaling import Scaled, inverse
 from optax_surgery._kernels.contraction import reduce_rows
 from optax_surgery._rows.colocated import (
     Colocated,
     colocate,
-    gatherable,
     sum_over_leaves,
     sum_products,
 )
 from optax_surgery._rows.dense import Dense
-from optax_surgery._rows.factored.leaf import Factored
 from optax_surgery._rows.leaf import Leaf
-from optax_surgery._rows.rows import Piece, Swept, Vector, mean_weights
+
+
+class Piece(NamedTuple):
+    """All rows of a part of a leaf, such as one layer of it.
+
+    Attributes:
+      leaf: The leaf's number.
+      rows: Those of the part.
+      starts: Where in the parameter the part starts, as for `lax.dynamic_slice`.
+      shape: That of the whole parameter.
+      is_transient: Whether the rows were made for this visit alone.
+      by_example: Whether the rows lie where their examples do.
+    """
+
+    leaf: int
+    rows: "StoredRows"
+    starts: Sequence[Any]
+    shape: tuple[int, ...]
+    is_transient: bool = False
+    by_example: bool = False
+
+    def cut(self, like_param: jax.Array) -> jax.Array:
+        """The same part of another array."""
+        for axis, length in enumerate(self.rows.leaves[0].shape[1:]):
+            if length < self.shape[axis]:
+                start = self.starts[axis]
+                like_param = lax.dynamic_slice_in_dim(like_param, start, length, axis)
+        return like_param
+
+    def for_products(self) -> "StoredRows":
+        """The rows, placed to be multiplied by each other even on Auto axes."""
+        if not self.by_example:
+            return self.rows
+        array = self.rows.leaves[0].to_array()
+        return self.rows.with_arrays([meshes.spread_within_rows(array)])
+
+
+class Reduced(NamedTuple):
+    """What is kept of a piece or, put together, of a leaf.
+
+    Attributes:
+      summary: A tree of small arrays. A leaf's has an axis in front, for its pieces.
+      part: An array whose last axes are the piece's, or None.
+    """
+
+    summary: PyTree
+    part: Any = None
 
 
 @functools.partial(
@@ -64,17 +109,17 @@ class StoredRows:
         return self.colocated().gram()
 
     @jax.jit(static_argnames="by_leaf")
-    def rescaled_gram(self, by_leaf: bool = False) -> Rescued:
-        return self.colocated().rescaled_gram(self.live, by_leaf)
+    def scaled_gram(self, by_leaf: bool = False) -> Scaled:
+        return self.colocated().scaled_gram(self.live, by_leaf)
 
     @jax.jit
-    def scaled_gram(self) -> Rescued:
+    def gram_without_branch(self) -> Scaled:
         """With no branch, for which a GPU would wait on the host in every layer."""
         whole = self.colocated()
         peaks = whole.peaks()
-        # The square of a zero row's factor would overflow, and turn its zeros into NaN.
-        factors = numerics.normalizer(jnp.where(peaks == 0, 1, peaks))
-        return Rescued(whole.gram(factors), factors)
+        # Squared, a zero row's multiplier would overflow and turn its zeros into NaN.
+        multipliers = numerics.inverse_scale(jnp.where(peaks == 0, 1, peaks))
+        return Scaled(whole.gram(multipliers), inverse(multipliers))
 
     @jax.jit
     def inner(self, vector: Vector) -> jax.Array:
@@ -90,24 +135,24 @@ class StoredRows:
         parts = [leaf.combine(weights, mask) for leaf in self.leaves]
         return lax.psum(parts, self.row_axes) if self.row_axes else parts
 
-    def fold_gain(
-        self, weights: jax.Array, gain: jax.Array
+    def fold_scale(
+        self, weights: jax.Array, scale: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        return weights, gain
+        return weights, scale
 
-    def sweep(self, visit: Callable[[Piece], Swept]) -> list[Swept]:
-        def whole(i: int) -> Swept:
+    def sweep(self, visit: Callable[[Piece], Reduced]) -> list[Reduced]:
+        def whole(i: int) -> Reduced:
             shape = self.leaves[i].shape[1:]
             summary, part = visit(Piece(i, self.subset([i]), [0] * len(shape), shape))
-            return Swept(jax.tree.map(lambda x: x[None], summary), part)
+            return Reduced(jax.tree.map(lambda x: x[None], summary), part)
 
         return list(map(whole, range(self.num_leaves)))
 
     def each(self, fn: Callable[[Self], PyTree]) -> PyTree:
         return fn(self)
 
-    def for_products(self, piece: Piece) -> "StoredRows":
-        return piece.rows
+    def for_user(self) -> list[Any]:
+        return [leaf.for_user() for leaf in self.leaves]
 
     def masked(self, mask: jax.Array | None) -> Self:
         return dataclasses.replace(self, mask=mask)
@@ -134,18 +179,18 @@ class StoredRows:
     @jax.jit
     def norms(self) -> jax.Array:
         """The parts of dense rows stay where they are."""
-        leaves = gatherable(self.leaves, self.row_axes)
-        dense = [x for x in leaves if isinstance(x, Dense)]
-        others = [x for x in leaves if isinstance(x, Factored)]
-        if self.row_axes:
-            others = [x.gather_rows(self.row_axes) for x in others]
-        peaks = [self._among_all(lax.stop_gradient(x).peaks()) for x in dense]
-        peaks += [lax.stop_gradient(x).peaks() for x in others]
+        leaves = [x.gathered(self.row_axes) for x in self.leaves]
+        peaks = (self._among_all(lax.stop_gradient(x).peaks()) for x in leaves)
         largest = functools.reduce(jnp.maximum, map(meshes.pmax, peaks))
-        factors = numerics.normalizer(largest)
-        parts = [self._among_all(x.squares(self.local_rows(factors))) for x in dense]
-        squares = sum_products(parts, others, Factored.squares, factors, self.dtype)
-        return jnp.sqrt(squares) / meshes.replicate(factors)
+        multipliers = numerics.inverse_scale(largest)
+
+        def squares(leaf: Leaf) -> jax.Array:
+            if leaf.shape[0] == self.count:
+                return leaf.squares(multipliers)
+            return self._among_all(leaf.squares(self.local_rows(multipliers)))
+
+        total = sum_products(lambda some: list(map(squares, some)), leaves, multipliers)
+        return jnp.sqrt(total) / meshes.replicate(multipliers)
 
     def sum_over_devices(self, per_row: jax.Array) -> jax.Array:
         """From sums over this device's part of some rows, the whole sums of all."""
@@ -155,7 +200,7 @@ class StoredRows:
 
     def _among_all(self, per_row: jax.Array) -> jax.Array:
         """Undoes `local_rows`, with 0 for other devices' rows."""
-        if not self.row_axes:
+        if len(per_row) == self.count:
             return per_row
         is_own = jnp.arange(self.count) // len(per_row) == lax.axis_index(self.row_axes)
         repeated = jnp.tile(meshes.replicate(per_row), self.count // len(per_row))

@@ -16,7 +16,7 @@ from optax_surgery._sampling.mixtures import Mixture
 from optax_surgery._sampling.quotas import TooFarError, batch_counts
 from optax_surgery._sampling.selection import Selection
 
-Step = int | jax.Array
+StepNumber = int | jax.Array
 
 _STEPS_AT_ONCE = 2**14
 _CHANCES_AT_ONCE = 2**17
@@ -33,11 +33,11 @@ class TaskSampler:
     names: tuple[Hashable, ...]
     _mixture: Mixture = dataclasses.field(repr=False)
 
-    def __call__(self, step: Step) -> jax.Array:
+    def __call__(self, step: StepNumber) -> jax.Array:
         """The probability of each task at `step`, which may be traced."""
         return self._mixture.at(_as_step(step))
 
-    def cumulative(self, step: Step) -> jax.Array:
+    def cumulative(self, step: StepNumber) -> jax.Array:
         """The running sum of the probabilities, which ends at exactly 1."""
         chances = self(step)
         # A parallel sum may round a task with no chance up into having one.
@@ -45,7 +45,7 @@ class TaskSampler:
         return jnp.where(sums == sums[-1], 1, jnp.minimum(sums, 1))
 
     def sample(
-        self, key: prng.Key, step: Step, shape: int | Sequence[int] = ()
+        self, key: prng.Key, step: StepNumber, shape: int | Sequence[int] = ()
     ) -> jax.Array:
         """Independent task indices, such as one for each example of a batch.
 
@@ -122,7 +122,7 @@ class TaskSampler:
             totals = totals + sums[-1]
 
 
-def _as_step(step: Step) -> Any:
+def _as_step(step: StepNumber) -> Any:
     """An array or, for a step on the host that JAX's integers can't hold, a float."""
     on_host = isinstance(step, int | np.generic | np.ndarray)
     array = np.asarray(step) if on_host else jnp.asarray(step)

@@ -10,7 +10,7 @@ import numpy as np
 from optax_surgery._core import arguments
 from optax_surgery._core.mixture_weights import MixtureMemory, reweight, uniform
 from optax_surgery._core.numerics import saturate, softmax
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._rows.geometry import Geometry
 
@@ -37,11 +37,11 @@ def doge(
       Fan, Pagliardini and Jaggi, DoGE: Domain Reweighting with Generalization
       Estimation, 2024.
     """
-    roster = Roster.of(num_tasks)
+    task_set = TaskSet.of(num_tasks)
     arguments.number("step_size", step_size, minimum=0)
-    sources = judges = np.ones(roster.count, bool)
+    sources = judges = np.ones(task_set.count, bool)
     if target is not None:
-        judges = np.arange(roster.count) == roster.row_of("target", target)
+        judges = np.arange(task_set.count) == task_set.row_of("target", target)
         sources = ~judges
     if not sources.any():
         raise ValueError("target is the only task. Add one to train on.")
@@ -49,7 +49,7 @@ def doge(
         _solve, step_size=step_size, sources=sources, judges=judges
     )
     return lift.stateful(
-        roster, solve, lambda dtype: uniform(jnp.asarray(sources), dtype)
+        task_set, solve, lambda dtype: uniform(jnp.asarray(sources), dtype)
     )
 
 

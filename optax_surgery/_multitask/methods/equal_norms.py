@@ -34,8 +34,8 @@ def equal_norms(
     References:
       Wang et al., An Expert's Guide to Training Physics-informed Neural Networks, 2023.
     """
-    roster, preference = preferences.read(num_tasks, preference)
-    return lift.stateless(roster, functools.partial(_weigh, preference=preference))
+    task_set, preference = preferences.read(num_tasks, preference)
+    return lift.stateless(task_set, functools.partial(_weigh, preference=preference))
 
 
 @jax.jit

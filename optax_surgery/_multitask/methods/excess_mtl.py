@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_surgery._core import arguments, buffers
-from optax_surgery._core.norms import sum_within_rows
+from optax_surgery._core.arrays import sum_within_rows
 from optax_surgery._core.numerics import (
     divide,
     mean,
@@ -17,7 +17,7 @@ from optax_surgery._core.numerics import (
     widen,
 )
 from optax_surgery._core.paths import PyTree, refill
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import StoredRows
@@ -59,8 +59,8 @@ def excess_mtl(
     References:
       He et al., Robust Multi-Task Learning with Excess Risks, 2024.
     """
-    roster = Roster.of(num_tasks)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks)
+    count = task_set.count
     arguments.number("step_size", step_size, minimum=0)
     warmup = arguments.integer("warmup_steps", warmup_steps, minimum=0)
 
@@ -82,8 +82,8 @@ def excess_mtl(
     def step(rows: Rows, *args: Any) -> Any:
         return stages.step(rows.stored(), *args)
 
-    stages = lift.Stages.from_weights(roster, weigh)
-    return lift.aggregator(init, lift.Stages(roster, step, weigh))
+    stages = lift.Stages.from_weights(task_set, weigh)
+    return lift.aggregator(init, lift.Stages(task_set, step, weigh))
 
 
 @jax.jit

@@ -53,9 +53,9 @@ def fairgrad(
       Ban and Ji, Fair Resource Allocation in Multi-Task Learning, 2024.
     """
     arguments.number("alpha", alpha, minimum=0)
-    roster, preference = preferences.read(num_tasks, preference)
+    task_set, preference = preferences.read(num_tasks, preference)
     return lift.stateful(
-        roster, functools.partial(_allocate, alpha=alpha, preference=preference)
+        task_set, functools.partial(_allocate, alpha=alpha, preference=preference)
     )
 
 
@@ -65,9 +65,9 @@ def _allocate(
 ) -> lift.Solution:
     shares = preferences.shares(tasks, preference)
     value = jnp.asarray(alpha, tasks.dtype)
-    weights, gain = _fair_weights(tasks, shares, jnp.where(value == 0, 1, value))
+    weights, scale = _fair_weights(tasks, shares, jnp.where(value == 0, 1, value))
     weights = jnp.where(value == 0, shares * tasks.mean_weights, weights)
-    return lift.Solution(weights, gain=jnp.where(value == 0, 1, gain))
+    return lift.Solution(weights, scale=jnp.where(value == 0, 1, scale))
 
 
 def nash_mtl(
@@ -98,9 +98,9 @@ def nash_mtl(
     """
     if max_norm is not None:
         arguments.number("max_norm", max_norm, above=0)
-    roster, preference = preferences.read(num_tasks, preference)
+    task_set, preference = preferences.read(num_tasks, preference)
     return lift.stateful(
-        roster, functools.partial(_bargain, max_norm=max_norm, preference=preference)
+        task_set, functools.partial(_bargain, max_norm=max_norm, preference=preference)
     )
 
 
@@ -109,18 +109,18 @@ def _bargain(
     tasks: Geometry, _: None, max_norm: jax.Array | None, preference: jax.Array | None
 ) -> lift.Solution:
     shares = preferences.shares(tasks, preference)
-    weights, gain = _fair_weights(tasks, shares, jnp.ones((), tasks.dtype))
+    weights, scale = _fair_weights(tasks, shares, jnp.ones((), tasks.dtype))
     if max_norm is not None:
         lengths = weights * tasks.stats.norms
         norm = jnp.sqrt(jnp.maximum(lengths @ tasks.cosines @ lengths, 0))
-        gain = jnp.minimum(gain, divide(max_norm, norm, otherwise=jnp.inf))
-    return lift.Solution(weights, gain=gain)
+        scale = jnp.minimum(scale, divide(max_norm, norm, otherwise=jnp.inf))
+    return lift.Solution(weights, scale=scale)
 
 
 def _fair_weights(
     tasks: Geometry, shares: jax.Array, alpha: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns weights that take lengths of at most 1, and the gain that they need."""
+    """Returns weights that take lengths of at most 1, and the scale that they need."""
     present = (tasks.relative_norms > 0) & (shares != 0)
     cosines = jnp.where(present[:, None] & present[None, :], tasks.cosines, 0)
     exponent = (1 - alpha) / (1 + alpha)
@@ -132,8 +132,8 @@ def _fair_weights(
     alone = jnp.where(present, jnp.exp(log_alone - shift), 1)
     lengths = _fair_lengths(cosines, alone, alpha)
     longest = lengths.max()
-    gain = longest * jnp.exp(shift + exponent * tasks.log_scale)
-    return divide(divide(lengths, longest), tasks.stats.norms), gain
+    scale = longest * jnp.exp(shift + exponent * tasks.log_scale)
+    return divide(divide(lengths, longest), tasks.stats.norms), scale
 
 
 def _fair_lengths(cosines: jax.Array, alone: jax.Array, alpha: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_surgery._core import arguments, prng
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.methods.coordinatewise import on_real_parts
 from optax_surgery._rows.rows import Rows
@@ -39,15 +39,15 @@ def graddrop(
     References:
       Chen et al., Just Pick a Sign, 2020.
     """
-    roster = Roster.of(num_tasks, leak=leak)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks, leak=leak)
+    count = task_set.count
     leaks = arguments.per_task("leak", leak, count, shared=True, minimum=0, maximum=1)
     prng.check(key)
 
     def step(rows: Rows, state: GradDropState, _: lift.ExtraArgs) -> Any:
         return _step(rows.stored(), state, leaks)
 
-    stages = lift.Stages(roster, step)
+    stages = lift.Stages(task_set, step)
     return lift.aggregator(lambda _: GradDropState(prng.data(key)), stages)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, mean
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._rows.geometry import Geometry
 from optax_surgery._rows.reading import read_losses
@@ -54,8 +54,8 @@ def gradnorm(
     References:
       Chen et al., GradNorm, 2018.
     """
-    roster = Roster.of(num_tasks, initial_weights=initial_weights)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks, initial_weights=initial_weights)
+    count = task_set.count
     start = [1] * count if initial_weights is None else initial_weights
     start = arguments.per_task("initial_weights", start, count, above=0)
     arguments.number("alpha", alpha, minimum=0)
@@ -66,7 +66,7 @@ def gradnorm(
 
     solve = functools.partial(_solve, alpha=alpha, learning_rate=learning_rate)
     return lift.stateful(
-        roster,
+        task_set,
         solve,
         init,
         reads=lambda x, extra_args: read_losses(extra_args, count, x.dtype),

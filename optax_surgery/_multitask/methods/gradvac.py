@@ -9,7 +9,7 @@ from jax import lax
 
 from optax_surgery._core import arguments, prng
 from optax_surgery._core.numerics import divide, epsilon
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.methods.pcgrad import random_orders
 from optax_surgery._rows.geometry import Geometry
@@ -45,7 +45,7 @@ def gradvac(
     """
     arguments.number("beta", beta, minimum=0, maximum=1)
     prng.check(key)
-    count = Roster.of(num_tasks).count
+    count = TaskSet.of(num_tasks).count
 
     def init(dtype: jnp.dtype) -> GradVacMemory:
         return GradVacMemory(jnp.zeros((count, count), dtype), prng.data(key))

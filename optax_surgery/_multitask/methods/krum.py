@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, saturate
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._rows.geometry import Geometry
 
@@ -31,8 +31,8 @@ def krum(
     References:
       Blanchard et al., Machine Learning with Adversaries, 2017.
     """
-    roster = Roster.of(num_tasks)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks)
+    count = task_set.count
     byzantine = arguments.integer("num_byzantine", num_byzantine, minimum=0)
     selected = arguments.integer("num_selected", num_selected)
     if count < byzantine + 3 or count < selected:
@@ -41,7 +41,7 @@ def krum(
             f"num_selected = {selected}, got {count}. Lower them, or add rows."
         )
     solve = functools.partial(_solve, byzantine=byzantine, selected=selected)
-    return lift.stateful(roster, solve, outvotes_nan=True)
+    return lift.stateful(task_set, solve, outvotes_nan=True)
 
 
 @jax.jit

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from optax_surgery._core import arguments, prng
+from optax_surgery._core.numerics import mean_weights
 from optax_surgery._core.paths import PyTree
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
-from optax_surgery._rows.rows import Rows, mean_weights
+from optax_surgery._rows.rows import Rows
 
 
 class LinearState(NamedTuple):
@@ -29,7 +30,7 @@ def average(num_tasks: NumTasks) -> lift.Aggregator:
       >>> tx.update(grads, tx.init(grads[0]))[0].tolist()
       [0.0, 0.5]
     """
-    return _fixed(Roster.of(num_tasks, limited=False), None)
+    return _fixed(TaskSet.of(num_tasks, limited=False), None)
 
 
 def weighted_sum(
@@ -39,10 +40,10 @@ def weighted_sum(
 
     The weights aren't renormalised when `row_mask` leaves tasks out.
     """
-    roster = Roster.of(num_tasks, limited=False, weights=weights)
+    task_set = TaskSet.of(num_tasks, limited=False, weights=weights)
     if weights is None:
-        return _fixed(roster, 1)
-    return _fixed(roster, arguments.per_task("weights", weights, roster.count))
+        return _fixed(task_set, 1)
+    return _fixed(task_set, arguments.per_task("weights", weights, task_set.count))
 
 
 def random_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> lift.Aggregator:
@@ -54,8 +55,8 @@ def random_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> lift.Aggregator
     References:
       Lin et al., Reasonable Effectiveness of Random Weighting, 2022.
     """
-    roster = Roster.of(num_tasks)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks)
+    count = task_set.count
     prng.check(key)
 
     def init(params: PyTree) -> RandomWeightsState:
@@ -67,14 +68,14 @@ def random_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> lift.Aggregator
         weights = prng.softmax_weights(used, rows.live)
         return lift.Weights(weights), RandomWeightsState(weights, kept)
 
-    return lift.aggregator(init, lift.Stages.from_weights(roster, weigh))
+    return lift.aggregator(init, lift.Stages.from_weights(task_set, weigh))
 
 
-def _fixed(roster: Roster, vector: Any) -> lift.Aggregator:
+def _fixed(task_set: TaskSet, vector: Any) -> lift.Aggregator:
     """With no `vector`, the weights are those of the mean."""
 
     def init(params: PyTree) -> LinearState:
-        return LinearState(jnp.zeros(roster.count, lift.state_dtype(params)))
+        return LinearState(jnp.zeros(task_set.count, lift.state_dtype(params)))
 
     def weigh(rows: Rows, state: LinearState, _: lift.ExtraArgs) -> Any:
         if vector is None:
@@ -83,4 +84,4 @@ def _fixed(roster: Roster, vector: Any) -> lift.Aggregator:
             weights = jnp.where(rows.live, jnp.asarray(vector, rows.dtype), 0)
         return lift.Weights(weights), LinearState(weights)
 
-    return lift.aggregator(init, lift.Stages.from_weights(roster, weigh))
+    return lift.aggregator(init, lift.Stages.from_weights(task_set, weigh))

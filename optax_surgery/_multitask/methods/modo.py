@@ -5,10 +5,10 @@ import jax.numpy as jnp
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import saturate
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.methods.two_batches import (
-    Step,
+    Learned,
     on_simplex,
     on_two_batches,
 )
@@ -41,23 +41,23 @@ def modo(
     arguments.number("step_size", step_size, minimum=0)
     arguments.number("penalty", penalty, minimum=0)
 
-    def step(rows: PairedRows, weights: jax.Array) -> Step:
+    def step(rows: PairedRows, weights: jax.Array) -> Learned:
         return _descend(weights, *rows.cross(weights), rows.live, step_size, penalty)
 
-    return on_two_batches(Roster.of(num_tasks), step)
+    return on_two_batches(TaskSet.of(num_tasks), step)
 
 
 @jax.jit
 def _descend(
     weights: jax.Array,
     products: jax.Array,
-    factor: jax.Array,
+    scale: jax.Array,
     live: jax.Array,
     step_size: jax.Array,
     penalty: jax.Array,
-) -> Step:
+) -> Learned:
     # The projection ignores a common shift, and without it the product may overflow.
     excess = jnp.where(live, products - products.min(where=live, initial=jnp.inf), 0)
-    move = saturate(saturate(step_size * factor) * saturate(excess))
+    move = saturate(saturate(step_size * scale) * saturate(excess))
     weights = on_simplex(weights * (1 - step_size * penalty) - move, live)
-    return Step(weights, weights, products)
+    return Learned(weights, weights, products)

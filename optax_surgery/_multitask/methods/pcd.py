@@ -10,7 +10,7 @@ import numpy as np
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, epsilon
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.solvers import active_set
 from optax_surgery._rows.geometry import Geometry
@@ -51,10 +51,10 @@ def pcd(
       Not All Objectives Are Born Equal: Priority-Constrained Descent for Hierarchical
       Multi-Objective Optimization, 2026.
     """
-    roster = Roster.of(num_tasks)
-    count = roster.count
-    row = roster.row_of("primary", primary)
-    roster = roster.check(skips=row, tau=tau)
+    task_set = TaskSet.of(num_tasks)
+    count = task_set.count
+    row = task_set.row_of("primary", primary)
+    task_set = task_set.check(skips=row, tau=tau)
     least = arguments.per_task("tau", tau, count - 1, shared=True, minimum=0)
     beta = arguments.decay_rate("beta", beta, below=1)
 
@@ -62,7 +62,7 @@ def pcd(
         return PCDMemory(jnp.zeros(count, dtype), jnp.zeros(count, jnp.int32))
 
     solve = functools.partial(_solve, least=least, rate=1 - beta, row=row)
-    return lift.stateful(roster, solve, init)
+    return lift.stateful(task_set, solve, init)
 
 
 @jax.jit(static_argnames="row")
@@ -95,13 +95,13 @@ def _direction(
     cosines, eps = tasks.cosines, epsilon(margins)
     secondary = jnp.arange(len(margins)) != row
     bounds = jnp.where(secondary, margins - primary * cosines[row], 0)
-    unit = bounds.max()
+    scale = bounds.max()
     x, slack = active_set.least_distance(
         jnp.where(jnp.outer(secondary, secondary), cosines, 0),
-        jnp.maximum(divide(bounds, unit), -(eps**-0.25)),
+        jnp.maximum(divide(bounds, scale), -(eps**-0.25)),
     )
     feasible = slack > 16 * eps * (1 + x @ x)
-    lengths = jnp.where(feasible, unit * divide(x, slack), 0).at[row].set(primary)
+    lengths = jnp.where(feasible, scale * divide(x, slack), 0).at[row].set(primary)
     lengths = divide(lengths, lengths.max())
     square = lengths @ cosines @ lengths
     return divide(

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from optax_surgery._core import arguments
-from optax_surgery._core.numerics import divide, mean, normalizer
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.numerics import divide, inverse_scale, mean
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._rows.geometry import Geometry
 
 
-def read(num_tasks: NumTasks, preference: Any) -> tuple[Roster, Any]:
+def read(num_tasks: NumTasks, preference: Any) -> tuple[TaskSet, Any]:
     """The tasks, and their checked preferences as a vector or None."""
-    roster = Roster.of(num_tasks, preference=preference)
+    task_set = TaskSet.of(num_tasks, preference=preference)
     if preference is None:
-        return roster, None
+        return task_set, None
     preference = arguments.flattened(preference)
     given = arguments.on_host(preference)
     if given is not None and given.dtype.kind in "biuf" and given.size:
@@ -24,7 +24,9 @@ def read(num_tasks: NumTasks, preference: Any) -> tuple[Roster, Any]:
             raise ValueError("preference is all 0. Give some task a positive one.")
         # Counts of tokens, say, may not fit in 32 bits.
         preference = given.astype(float) / float(given.max())
-    return roster, arguments.per_task("preference", preference, roster.count, minimum=0)
+    return task_set, arguments.per_task(
+        "preference", preference, task_set.count, minimum=0
+    )
 
 
 def shares(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
@@ -32,5 +34,5 @@ def shares(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
     if preference is None:
         return tasks.live.astype(tasks.dtype)
     live = jnp.where(tasks.live, jnp.maximum(preference.astype(tasks.dtype), 0), 0)
-    live = live * normalizer(jax.lax.stop_gradient(live.max()))
+    live = live * inverse_scale(jax.lax.stop_gradient(live.max()))
     return divide(live, mean(live, tasks.live))

@@ -6,18 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._autodiff.mapping import map_each
 from optax_surgery._core import arguments
-from optax_surgery._core.numerics import divide, mean, saturate
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.chunks import map_each
+from optax_surgery._core.numerics import divide, mean, mean_weights, saturate
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.methods.two_batches import (
-    Step,
+    Learned,
     on_simplex,
     on_two_batches,
 )
 from optax_surgery._rows.paired import PairedRows
-from optax_surgery._rows.rows import mean_weights
 
 # Far past the point where a step ends at a corner of the simplex.
 _LARGEST_PRODUCT = 1e12
@@ -45,17 +44,17 @@ def sdmgrad(
       preference: Non-negative weights p, used as given. The default is the mean.
       pull: The paper's lambda. 0 aims at `mgda`'s weights.
       step_size: Of each inner step. The default is TorchJD's, and is so large that w
-        often jumps between corners of the simplex, and rounding decides where it ends.
+        often jumps between starts of the simplex, and rounding decides where it ends.
       momentum: Of the inner steps. It starts from 0 at each call.
       iterations: How many inner steps to take.
 
     References:
       Xiao, Ban and Ji, Direction-oriented Multi-objective Learning, 2023.
     """
-    roster = Roster.of(num_tasks, preference=preference)
+    task_set = TaskSet.of(num_tasks, preference=preference)
     if preference is not None:
         preference = arguments.per_task(
-            "preference", preference, roster.count, minimum=0
+            "preference", preference, task_set.count, minimum=0
         )
     arguments.number("pull", pull, minimum=0)
     arguments.number("step_size", step_size, minimum=0)
@@ -68,36 +67,35 @@ def sdmgrad(
         arguments.integer("iterations", iterations),
     )
 
-    def step(rows: PairedRows, weights: jax.Array) -> Step:
-        columns, factors = map_each(
-            rows.cross, jnp.eye(rows.count, dtype=rows.dtype), 1
-        )
-        return _iterate(weights, columns.T, factors, rows.live, *options)
+    def step(rows: PairedRows, weights: jax.Array) -> Learned:
+        columns, scales = map_each(rows.cross, jnp.eye(rows.count, dtype=rows.dtype), 1)
+        return _iterate(weights, columns.T, scales, rows.live, *options)
 
-    return on_two_batches(roster, step)
+    return on_two_batches(task_set, step)
 
 
 @jax.jit(static_argnums=8)
 def _iterate(
     weights: jax.Array,
     products: jax.Array,
-    factors: jax.Array,
+    scales: jax.Array,
     live: jax.Array,
     preference: jax.Array | None,
     pull: jax.Array,
     step_size: jax.Array,
     momentum: jax.Array,
     iterations: int,
-) -> Step:
+) -> Learned:
     own = jnp.diag(products)
-    roots = jnp.sqrt(jnp.where(own > 0, own, 1)) * jnp.sqrt(factors)
-    scale = mean(jnp.where(own > 0, roots, 0), live)
-    unit = lax.stop_gradient(
-        jnp.where(scale > 0, 1 / jnp.where(scale > 0, scale, 1), 0)
+    roots = jnp.sqrt(jnp.where(own > 0, own, 1)) * jnp.sqrt(scales)
+    typical = mean(jnp.where(own > 0, roots, 0), live)
+    multiplier = lax.stop_gradient(
+        jnp.where(typical > 0, 1 / jnp.where(typical > 0, typical, 1), 0)
     )
-    matrix = saturate(products * unit) * saturate(factors * unit)[None, :]
+    matrix = saturate(products * multiplier) * saturate(scales * multiplier)[None, :]
     matrix = divide(
-        jnp.clip(matrix, -_LARGEST_PRODUCT, _LARGEST_PRODUCT), (scale * unit) ** 2
+        jnp.clip(matrix, -_LARGEST_PRODUCT, _LARGEST_PRODUCT),
+        (typical * multiplier) ** 2,
     )
     if preference is None:
         preference = mean_weights(live, weights.dtype)
@@ -110,4 +108,4 @@ def _iterate(
         return on_simplex(weights - step_size * velocity, live), velocity
 
     weights = lax.fori_loop(0, iterations, step, (weights, jnp.zeros_like(weights)))[0]
-    return Step(weights, (weights + offset) / (1 + pull), products)
+    return Learned(weights, (weights + offset) / (1 + pull), products)

@@ -8,11 +8,12 @@ import optax
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, per_row
-from optax_surgery._core.tasks import NumTasks, Roster
-from optax_surgery._kernels.contraction import combine
+from optax_surgery._core.paths import Vector
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.methods.coordinatewise import on_real_parts
-from optax_surgery._rows.rows import Rows, Vector
+from optax_surgery._rows.dense import Dense
+from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import StoredRows
 
 
@@ -30,8 +31,8 @@ def trimmed_mean(num_tasks: NumTasks, *, trim: int) -> lift.Aggregator:
     References:
       Yin et al., Byzantine-Robust Distributed Learning, 2018.
     """
-    roster = Roster.of(num_tasks)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks)
+    count = task_set.count
     if 2 * arguments.integer("trim", trim, minimum=0) >= count:
         raise ValueError(
             f"trim={trim} leaves none of {count} rows. Use at most {(count - 1) // 2}."
@@ -40,7 +41,7 @@ def trimmed_mean(num_tasks: NumTasks, *, trim: int) -> lift.Aggregator:
     def step(rows: Rows, state: optax.EmptyState, _: lift.ExtraArgs) -> Any:
         return _trim(rows.stored(), trim), state
 
-    return lift.aggregator(optax.init_empty_state, lift.Stages(roster, step))
+    return lift.aggregator(optax.init_empty_state, lift.Stages(task_set, step))
 
 
 @jax.jit
@@ -53,6 +54,6 @@ def _trim(rows: StoredRows, trim: int) -> Vector:
     def average(x: jax.Array) -> jax.Array:
         # Masked rows rank after every finite entry.
         x = jnp.where(per_row(rows.live, x), x, jnp.inf)
-        return combine(jnp.sort(x, axis=0, stable=False), weights, kept)
+        return Dense(jnp.sort(x, axis=0, stable=False)).combine(weights, kept)
 
     return rows.reduce(lambda x: on_real_parts(average, x))

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery._core.numerics import divide, nan_where
+from optax_surgery._core.numerics import divide, mean_weights, nan_where
 from optax_surgery._core.paths import PyTree
-from optax_surgery._core.tasks import Roster
+from optax_surgery._core.tasks import TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._rows.paired import PairedRows
-from optax_surgery._rows.rows import mean_weights
 
 
 class TwoBatchState(NamedTuple):
@@ -21,7 +20,7 @@ class TwoBatchState(NamedTuple):
     learned_weights: jax.Array
 
 
-class Step(NamedTuple):
+class Learned(NamedTuple):
     learned: jax.Array
     applied: jax.Array
     products: jax.Array  # not finite if a row isn't
@@ -35,11 +34,11 @@ def on_simplex(x: jax.Array, live: jax.Array) -> jax.Array:
 
 
 def on_two_batches(
-    roster: Roster, step: Callable[[PairedRows, jax.Array], Step]
+    task_set: TaskSet, step: Callable[[PairedRows, jax.Array], Learned]
 ) -> lift.Aggregator:
     def init(params: PyTree) -> TwoBatchState:
-        zeros = jnp.zeros(roster.count, lift.state_dtype(params))
-        return TwoBatchState(zeros, zeros + 1 / roster.count)
+        zeros = jnp.zeros(task_set.count, lift.state_dtype(params))
+        return TwoBatchState(zeros, zeros + 1 / task_set.count)
 
     def weigh(rows: Any, state: TwoBatchState, _: lift.ExtraArgs) -> Any:
         # The live tasks share out the weight that they have; the rest keep theirs.
@@ -52,5 +51,5 @@ def on_two_batches(
         learned = jnp.where(live & finite, share * learned, old)
         return lift.Weights(weights), TwoBatchState(weights, learned)
 
-    paired = dataclasses.replace(roster, paired=True)
+    paired = dataclasses.replace(task_set, paired=True)
     return lift.aggregator(init, lift.Stages.from_weights(paired, weigh))

@@ -10,7 +10,7 @@ import optax
 
 from optax_surgery._core import arguments, buffers
 from optax_surgery._core.paths import PyTree, describe
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._rows.geometry import Geometry
 
@@ -41,17 +41,17 @@ def weight_by_gram(
         raise TypeError(
             f"fn must be a function from task_stats to weights, got {fn!r}."
         )
-    roster = Roster.of(num_tasks)
+    task_set = TaskSet.of(num_tasks)
 
     def read(weights: Any, tasks: Geometry) -> jax.Array:
-        roster.check(fn=weights)
-        return arguments.vector("The result of fn", weights, roster.count).astype(
+        task_set.check(fn=weights)
+        return arguments.vector("The result of fn", weights, task_set.count).astype(
             tasks.dtype
         )
 
     if init is None:
         _check_takes("Without init, fn", fn, "fn(stats)", None)
-        return lift.stateless(roster, lambda x: read(fn(x.stats), x), can_vmap=False)
+        return lift.stateless(task_set, lambda x: read(fn(x.stats), x), can_vmap=False)
     if not callable(init):
         raise TypeError(f"init must be a function that makes the memory, got {init!r}.")
     _check_takes("init", init, "init()")
@@ -71,7 +71,7 @@ def weight_by_gram(
         return lift.Solution(read(result[0], tasks), _if_finite(result[1], memory))
 
     return lift.stateful(
-        roster,
+        task_set,
         solve,
         lambda _: jax.tree.map_with_path(_fresh, init()),
         reads=lambda tasks, extra_args: extra_args,

@@ -10,13 +10,13 @@ from jax import lax
 
 from optax_surgery._core import arguments, buffers
 from optax_surgery._core.norms import vector_norms
-from optax_surgery._core.numerics import divide, nan_where, normalizer, saturate
-from optax_surgery._core.paths import PyTree
+from optax_surgery._core.numerics import divide, inverse_scale, nan_where, saturate
+from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.wrappers import average_gram, measure_on
 from optax_surgery._multitask.wrappers.average_gram import FAR, AverageGram
 from optax_surgery._rows.geometry import Geometry, from_gram
-from optax_surgery._rows.rows import Rows, Vector
+from optax_surgery._rows.rows import Rows
 
 # Why the next call measures out of turn, as the periods that are taken off `phase`.
 _STALE, _CONFIRMING = 1, 2
@@ -69,10 +69,10 @@ def amortized(
     period = min(arguments.integer("every_k", every_k), _LONGEST_PERIOD)
     decay = arguments.decay_rate("decay", decay, below=1)
     gram_of = average_gram.measuring(sketch_size)
-    rule, roster = average_gram.rule_of(inner, "amortized")
+    rule, task_set = average_gram.rule_of(inner, "amortized")
 
     def init(params: PyTree) -> AmortizedState:
-        average = average_gram.empty(roster.count, lift.state_dtype(params))
+        average = average_gram.empty(task_set.count, lift.state_dtype(params))
         return AmortizedState(inner.init(params), jnp.zeros((), "int32"), average)
 
     def refresh(rows: Rows, old: AverageGram, due: jax.Array) -> average_gram.Updated:
@@ -99,7 +99,7 @@ def amortized(
         average, broken, jumped = refresh(rows.subset(leaves), state.average, due)
         average = rows.replicate(average, axes=2)
         gram = nan_where(jnp.diag(broken), average.gram)
-        tasks = from_gram(gram, average.factors, rows.live)
+        tasks = from_gram(average.scaled._replace(value=gram), rows.live)
         weights, inner_state = rule(tasks, state.inner_state, extra_args)
         vector = _without_overflow(weights).apply(rows)
 
@@ -117,7 +117,7 @@ def amortized(
     def step(rows: Rows, *args: Any) -> tuple[Vector, AmortizedState]:
         return step_on(range(rows.num_leaves), rows, *args)
 
-    tx = lift.aggregator(init, lift.Stages(roster, step, step_on=step_on))
+    tx = lift.aggregator(init, lift.Stages(task_set, step, step_on=step_on))
     return measure_on.on_common_leaves(tx, selections)
 
 
@@ -134,24 +134,24 @@ def _(size: int, is_mapped: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
 
 @jax.jit
 def _without_overflow(weights: lift.Weights) -> lift.Weights:
-    """Weights made for earlier rows may overflow with these; a gain saturates."""
-    unit = jnp.minimum(normalizer(jnp.abs(weights.values).sum()), 1)
-    gain = saturate((1 if weights.gain is None else weights.gain) / unit)
-    return weights._replace(values=weights.values * unit, gain=gain)
+    """Weights made for earlier rows may overflow with these; a scale saturates."""
+    multiplier = jnp.minimum(inverse_scale(jnp.abs(weights.value).sum()), 1)
+    scale = saturate((1 if weights.scale is None else weights.scale) / multiplier)
+    return weights._replace(value=weights.value * multiplier, scale=scale)
 
 
 @jax.jit
 def _expected_length(tasks: Geometry, weights: lift.Weights) -> jax.Array:
     """How long the update would be, on rows like those of the average."""
     norms = saturate(tasks.stats.norms)
-    lengths = saturate(weights.values * norms)
+    lengths = saturate(weights.value * norms)
     longest = jnp.abs(lengths).max()
     lengths = divide(lengths, longest)
-    unit = saturate(longest * (1 if weights.gain is None else weights.gain))
+    scale = saturate(longest * (1 if weights.scale is None else weights.scale))
     square = jnp.sum(lengths[:, None] * tasks.cosines * lengths[None, :])
     apart = jnp.sum(lengths**2)
     together = jnp.sqrt(jnp.maximum(square, jnp.finfo(tasks.dtype).eps * apart))
     # Rows that cancel on average needn't on each batch. That is no sign of a change,
     # and does no harm while the update is about as long as the rows themselves.
-    uncancelled = jnp.minimum(unit * jnp.sqrt(apart), norms.sum())
-    return jnp.maximum(unit * together, uncancelled)
+    uncancelled = jnp.minimum(scale * jnp.sqrt(apart), norms.sum())
+    return jnp.maximum(scale * together, uncancelled)

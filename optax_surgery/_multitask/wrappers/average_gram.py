@@ -10,11 +10,11 @@ from jax import lax
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide
-from optax_surgery._core.scaling import Rescued, sum_grams
-from optax_surgery._core.tasks import Roster
+from optax_surgery._core.scaling import Scaled, inverse, sum_grams
+from optax_surgery._core.tasks import TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._rows.rows import Rows
-from optax_surgery._rows.sketches import sketched_gram
+from optax_surgery._rows.summaries import sketched_gram
 
 # Two lengths that differ by more than this factor aren't the same but for noise.
 FAR = 10.0
@@ -28,7 +28,7 @@ _PATIENCE = 3
 
 
 class AverageGram(NamedTuple):
-    """The running average, of rows times `factors` that keep it in range.
+    """The running average. `factors` is checkpoints' name for one over its scale.
 
     `presence` is the same average of the masks. It is 0 for a task not yet measured.
     """
@@ -36,6 +36,10 @@ class AverageGram(NamedTuple):
     gram: jax.Array
     factors: jax.Array
     presence: jax.Array
+
+    @property
+    def scaled(self) -> Scaled:
+        return Scaled(self.gram, inverse(self.factors))
 
 
 class Updated(NamedTuple):
@@ -52,10 +56,10 @@ class Updated(NamedTuple):
     jumped: jax.Array
 
 
-def rule_of(aggregator: lift.Aggregator, wrapper: str) -> tuple[lift.Rule, Roster]:
+def rule_of(aggregator: lift.Aggregator, wrapper: str) -> tuple[lift.Rule, TaskSet]:
     """What turns an average into weights, and the tasks that it is for."""
     own = lift.stages_of(aggregator)
-    if own is None or own.rule is None or own.roster is None:
+    if own is None or own.rule is None or own.task_set is None:
         raise TypeError(
             "aggregator must get its weights from the Gram matrix, as pcgrad(3) does. "
             "One that reads each coordinate or a second batch, as graddrop or modo "
@@ -63,13 +67,13 @@ def rule_of(aggregator: lift.Aggregator, wrapper: str) -> tuple[lift.Rule, Roste
             "Put chains and shared_only around amortized, not inside it. per_leaf may "
             "go around it too, but then makes lazy rows dense."
         )
-    return own.rule, own.roster
+    return own.rule, own.task_set
 
 
-def measuring(sketch_size: int | None) -> Callable[[Rows], Rescued]:
+def measuring(sketch_size: int | None) -> Callable[[Rows], Scaled]:
     """What takes a Gram matrix from the rows."""
     if sketch_size is None:
-        return lambda rows: rows.rescaled_gram()
+        return lambda rows: rows.scaled_gram()
     size = arguments.integer("sketch_size", sketch_size)
     return functools.partial(sketched_gram, size=size)
 
@@ -81,14 +85,14 @@ def empty(count: int, dtype: jnp.dtype) -> AverageGram:
 
 @jax.jit
 def update(
-    average: AverageGram, measured: Rescued, live: jax.Array, decay: jax.Array
+    average: AverageGram, measured: Scaled, live: jax.Array, decay: jax.Array
 ) -> Updated:
-    squares = jnp.diag(measured.products)
+    squares = jnp.diag(measured.value)
     broken = live & ~jnp.isfinite(squares)
     # A zero row says nothing of the task's next ones, which it would leave unweighted.
     present = live & ~broken & (squares != 0)
     known = present & (average.presence > 0)
-    change = _log_norms(*measured, known) - _log_norms(*average[:2], known)
+    change = _log_norms(measured, known) - _log_norms(average.scaled, known)
     jumped = jnp.any(jnp.abs(change) > jnp.log(FAR))
     # All measured tasks start afresh, or their cosines with the one would read low.
     before = jnp.where(jumped & present, 0, average.presence)
@@ -103,10 +107,9 @@ def update(
     # Entry (i, j) stays avg(m_i m_j G_ij) / sqrt(avg(m_i) avg(m_j)).
     roots = jnp.sqrt(divide(parts, presence[None]))
     shares = roots[:, :, None] * roots[:, None, :]
-    grams = jnp.stack([average.gram, measured.products])
-    factors = jnp.stack([average.factors, measured.factors])
-    total = sum_grams(Rescued(jnp.where(shares > 0, shares * grams, 0), factors))
-    return Updated(AverageGram(*total, presence), broken, jumped)  # type: ignore[call-arg]
+    grams, scales = map(jnp.stack, zip(average.scaled, measured))
+    gram, scale = sum_grams(Scaled(jnp.where(shares > 0, shares * grams, 0), scales))
+    return Updated(AverageGram(gram, inverse(scale), presence), broken, jumped)
 
 
 @jax.jit
@@ -129,6 +132,8 @@ def _faded(presence: jax.Array, decay: jax.Array) -> jax.Array:
     return jnp.where(decay > 0, jnp.maximum(presence * decay, slowly), 0)
 
 
-def _log_norms(gram: jax.Array, factors: jax.Array, where: jax.Array) -> jax.Array:
-    squares, factors = (jnp.where(where, x, 1) for x in (jnp.diag(gram), factors))
-    return lax.stop_gradient(jnp.log(squares) / 2 - jnp.log(factors))
+def _log_norms(gram: Scaled, where: jax.Array) -> jax.Array:
+    squares, scale = (
+        jnp.where(where, x, 1) for x in (jnp.diag(gram.value), gram.scale)
+    )
+    return lax.stop_gradient(jnp.log(squares) / 2 + jnp.log(scale))

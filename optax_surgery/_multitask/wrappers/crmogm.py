@@ -69,10 +69,10 @@ def crmogm(
 
     own = lift.stages_of(inner)
     if own and own.rule:
-        stages = lift.Stages.from_rule(own.roster, smoothed(own.rule), own.can_vmap)
+        stages = lift.Stages.from_rule(own.task_set, smoothed(own.rule), own.can_vmap)
         return lift.aggregator(init, stages)
     if own and own.weigh:
-        stages = lift.Stages.from_weights(own.roster, smoothed(own.weigh))
+        stages = lift.Stages.from_weights(own.task_set, smoothed(own.weigh))
         return lift.aggregator(init, stages)
 
     def around_any(

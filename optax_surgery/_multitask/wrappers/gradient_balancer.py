@@ -78,8 +78,8 @@ def gradient_balancer(
     )
     decay = arguments.decay_rate("decay", decay, below=1)
     gram_of = average_gram.measuring(sketch_size)
-    rule, roster = average_gram.rule_of(inner, "gradient_balancer")
-    count = roster.count
+    rule, task_set = average_gram.rule_of(inner, "gradient_balancer")
+    count = task_set.count
 
     def init(*params: Any) -> GradientBalancerState:
         if params:
@@ -104,7 +104,7 @@ def gradient_balancer(
         params = extra_args.pop("params", None)
         if params is None:
             _warn_of_pair(grads)
-        rows = read_rows(grads, params, extra_args, roster=roster)
+        rows = read_rows(grads, params, extra_args, task_set=task_set)
         if selections:
             rows = rows.subset(measure_on.find(selections, row_like(grads)))
         old, dtype = state.average, state.task_weights.dtype
@@ -112,7 +112,7 @@ def gradient_balancer(
         average = average_gram.update(old, measured, rows.live, decay).average
         # With no past to keep, the average forgets any task that a measurement lacks.
         known = average.presence > 0
-        tasks = from_gram(average.gram, average.factors, known)
+        tasks = from_gram(average.scaled, known)
         weights, inner_state = rule(
             tasks,
             _with_memory(inner.init(jnp.zeros(())), state.memory),
@@ -133,7 +133,7 @@ def gradient_balancer(
         state: GradientBalancerState, losses: Any, *, row_mask: Any = None
     ) -> jax.Array:
         _check_state(state, count)
-        roster.check(losses=losses, row_mask=row_mask)
+        task_set.check(losses=losses, row_mask=row_mask)
         mask = read_mask({"row_mask": row_mask}, count)
         live = True if mask is None else mask
         vector = jnp.where(live, widen(arguments.losses("losses", losses, count)), 0)
@@ -145,8 +145,8 @@ def gradient_balancer(
 
 @jax.jit
 def _as_shares(weights: lift.Weights, known: jax.Array, last: jax.Array) -> jax.Array:
-    """A gain is positive, and so cancels."""
-    values = divide(weights.values, jnp.abs(weights.values).max())
+    """A scale is positive, and so cancels."""
+    values = divide(weights.value, jnp.abs(weights.value).max())
     values = jnp.where(known, values, mean(values, known))
     total = jnp.abs(values).sum()
     return jnp.where(jnp.isfinite(total) & (total > 0), divide(values, total), last)

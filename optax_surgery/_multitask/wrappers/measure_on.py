@@ -60,7 +60,7 @@ def on_common_leaves(
             "aggregator must get its weights from the Gram matrix, as pcgrad(3) does. "
             "Put chains and shared_only around measure_on, not inside it."
         )
-    step_on, roster = own.step_on, own.roster
+    step_on, task_set = own.step_on, own.task_set
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
@@ -69,7 +69,7 @@ def on_common_leaves(
             like = row_like(updates) if params is None else params
             return step_on(find(selections, like), *args)
 
-        tx = lift.aggregator(inner.init, lift.Stages(roster, step))
+        tx = lift.aggregator(inner.init, lift.Stages(task_set, step))
         return tx.update(updates, state, params, **extra_args)
 
     return transformation(inner.init, update, Parts(inner, selections))

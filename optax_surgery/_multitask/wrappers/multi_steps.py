@@ -8,11 +8,11 @@ import optax
 from jax import lax
 
 from optax_surgery._core import arguments, buffers
+from optax_surgery._core.arrays import keep_rows, scale_rows
 from optax_surgery._core.numerics import divide, per_row, wide, widen
 from optax_surgery._core.paths import PyTree, refill
-from optax_surgery._core.tasks import NumTasks, Roster
+from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._core.transformation import transformation
-from optax_surgery._kernels.contraction import keep_rows, scale_rows
 from optax_surgery._rows.reading import read_counts, read_rows
 from optax_surgery._rows.trees import as_update, refill_grads
 
@@ -61,8 +61,8 @@ def multi_steps(
       [1.0, 1.0]
     """
     inner = arguments.transformation("tx", tx)
-    roster = Roster.of(num_tasks, limited=False)
-    count = roster.count
+    task_set = TaskSet.of(num_tasks, limited=False)
+    count = task_set.count
     period = arguments.integer("every_k", every_k)
 
     def init(params: PyTree) -> MultiStepsState:
@@ -78,7 +78,7 @@ def multi_steps(
         params: PyTree = None,
         **extra_args: Any,
     ) -> tuple[PyTree, MultiStepsState]:
-        rows = read_rows(updates, params, extra_args, roster=roster).stored()
+        rows = read_rows(updates, params, extra_args, task_set=task_set).stored()
         arrays, before = rows.arrays(), jax.tree.leaves(state.accumulated)
         terms = [widen(keep_rows(x, rows.mask)) / period for x in arrays]
         given = read_counts(extra_args, count, rows.row_axes)
@@ -101,7 +101,7 @@ def multi_steps(
                 (total * per_row(stretch, total).astype(total.dtype)).astype(x.dtype)
                 for total, x in zip(sums, arrays)
             ]
-            with roster.check_call(extra_args).in_force():
+            with task_set.check_call(extra_args).in_force():
                 result, inner_state = inner.update(
                     refill_grads(updates, means),
                     state.inner_state,

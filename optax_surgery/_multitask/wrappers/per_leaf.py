@@ -11,7 +11,7 @@ from jax import lax
 
 from optax_surgery._core import arguments, scan_axes
 from optax_surgery._core.boxes import is_box, unboxed
-from optax_surgery._core.paths import PyTree, describe, refill
+from optax_surgery._core.paths import PyTree, Vector, describe, refill
 from optax_surgery._core.transformation import is_empty, transformation
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.wrappers import leaf_keys
@@ -21,7 +21,7 @@ from optax_surgery._rows.geometry import Geometry, from_gram
 from optax_surgery._rows.lazy.rows import LazyRows
 from optax_surgery._rows.products import to_dense
 from optax_surgery._rows.reading import read_rows
-from optax_surgery._rows.rows import Rows, Vector
+from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.trees import as_update, is_factored_leaf, row_like
 
 
@@ -133,9 +133,9 @@ def per_leaf(
         params: PyTree = None,
         **extra_args: Any,
     ) -> tuple[PyTree, Any]:
-        rows = read_rows(updates, params, extra_args, roster=own.roster)
+        rows = read_rows(updates, params, extra_args, task_set=own.task_set)
         layers = find_layers(row_like(updates) if params is None else params)
-        each = lift.Stages(own.roster, functools.partial(step, own, layers))
+        each = lift.Stages(own.task_set, functools.partial(step, own, layers))
         vector, state = each.run(rows, state, extra_args)
         return as_update(vector, updates, params), state
 
@@ -144,7 +144,7 @@ def per_leaf(
     if scan_axis is not None:  # it needs the tree, which stages don't see
         return transformation(init, functools.partial(on_layers, stages))
     each = functools.partial(step, stages, None)
-    return lift.aggregator(init, lift.Stages(stages.roster, each))
+    return lift.aggregator(init, lift.Stages(stages.task_set, each))
 
 
 def _blank(inner: lift.Aggregator) -> Any:
@@ -182,9 +182,9 @@ def _solve_each(
     extra_args: lift.ExtraArgs,
 ) -> list[tuple[lift.Weights, Any]]:
     """For all layers at once, since a GPU waits for the host at every branch."""
-    grams = by_layer.rescaled_grams(rows, [x.axis for x in layers])
-    tasks = jax.vmap(from_gram, (0, 0, None))(*grams, rows.live)
-    count = len(grams.factors)
+    grams = by_layer.scaled_grams(rows, [x.axis for x in layers])
+    tasks = jax.vmap(from_gram, (0, None))(grams, rows.live)
+    count = len(grams.scale)
 
     def join(*arrays: jax.Array) -> jax.Array:
         pairs = zip(arrays, layers)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from optax_surgery._core import arguments
 from optax_surgery._core.paths import PyTree, option_per_leaf
-from optax_surgery._core.tasks import Roster
+from optax_surgery._core.tasks import TaskSet
 from optax_surgery._core.transformation import is_empty, transformation
 from optax_surgery._multitask import lift
 from optax_surgery._rows.reading import read_rows
@@ -74,10 +74,10 @@ def shared_only(
         params: PyTree = None,
         **extra_args: Any,
     ) -> tuple[PyTree, SharedOnlyState]:
-        roster = own.roster if own else None
+        task_set = own.task_set if own else None
         if not own and extra_args.get("other_grads") is not None:
-            roster = Roster(read_rows(updates, params).count, paired=True)
-        rows = read_rows(updates, params, extra_args, roster=roster)
+            task_set = TaskSet(read_rows(updates, params).count, paired=True)
+        rows = read_rows(updates, params, extra_args, task_set=task_set)
         flags = find(row_like(updates) if params is None else params)
         if own:
             subset = rows.subset([i for i, flag in enumerate(flags) if flag])

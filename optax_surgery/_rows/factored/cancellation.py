@@ -25,17 +25,17 @@ _SLICE_ELEMENTS = 2**16
 def checked(
     products: jax.Array,
     leaves: Sequence[Factored],
-    factors: jax.Array | None,
+    multipliers: jax.Array | None,
     add_up: Callable[[list[jax.Array]], jax.Array],
     rest: Sequence[jax.Array],
 ) -> jax.Array:
     """`products`, a Gram matrix or its diagonal, worked out again if terms cancel.
 
-    They are `add_up` of `rest` and of the products of `leaves`, times `factors`.
+    They are `add_up` of `rest` and of the products of `leaves`, times `multipliers`.
     """
     if not leaves:
         return products
-    leaves = [x if factors is None else x.scaled(factors) for x in leaves]
+    leaves = [x if multipliers is None else x.scaled(multipliers) for x in leaves]
     squares = jnp.diag(products) if products.ndim == 2 else products
     cancels = add_up(list(map(_term_squares, leaves))) > _TOLERATED * squares
 

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -16,16 +16,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import meshes
+from optax_surgery._core.arrays import keep_rows, take_rows
 from optax_surgery._core.numerics import (
-    as_factor,
-    normalizer,
+    as_multiplier,
+    inverse_scale,
     peak,
     per_row,
     wide,
     widen,
 )
-from optax_surgery._kernels.contraction import contract, contract_in_bfloat16, keep_rows
-from optax_surgery._rows.dense import take_rows
+from optax_surgery._core.paths import Vector
+from optax_surgery._kernels.contraction import contract, contract_in_bfloat16
+from optax_surgery._rows.dense import Dense
+from optax_surgery._rows.factored.seal import is_intact, new_seal
+from optax_surgery._rows.leaf import AllToAll, Leaf
 
 
 class Product(NamedTuple):
@@ -85,6 +89,9 @@ class Factored:
             math.prod(factor.shape[1:]) for factor in jax.tree.leaves(self.products)
         )
 
+    dense_width = 0
+    overflows_in_parts = True
+
     @property
     def right_axes(self) -> tuple[int, ...]:
         return tuple(i for i in range(len(self.row_shape)) if i not in self.left_axes)
@@ -93,9 +100,15 @@ class Factored:
     def contract(self) -> Callable[..., jax.Array]:
         return contract_in_bfloat16 if self.in_bfloat16 else contract
 
-    def gram(self, factors: jax.Array | None = None) -> jax.Array:
-        if factors is not None:
-            return self.scaled(factors).gram()
+    @staticmethod
+    def gram_terms(
+        leaves: Sequence["Factored"], multipliers: jax.Array | None
+    ) -> Vector:
+        return [
+            (x if multipliers is None else x.scaled(multipliers)).gram() for x in leaves
+        ]
+
+    def gram(self) -> jax.Array:
         rows = self.shape[0]
         only_lookups = all(product.is_lookup for product in self.products)
         if only_lookups and rows * self.width > 64 * math.prod(self.row_shape):
@@ -108,8 +121,8 @@ class Factored:
             terms.append(jnp.outer(amounts, with_products))
         return _sum(terms)
 
-    def squares(self, factors: jax.Array) -> jax.Array:
-        whole = self.scaled(factors).gather_rows(())
+    def squares(self, multipliers: jax.Array) -> jax.Array:
+        whole = self.scaled(multipliers)._gather_rows(())
         indices = jnp.arange(self.shape[0])[:, None]
         return jax.vmap(lambda index: whole.take(index).gram()[0, 0])(indices)
 
@@ -117,7 +130,7 @@ class Factored:
         return self._inner(vector.real, offsets=True)
 
     def combine(self, weights: jax.Array, mask: jax.Array | None) -> jax.Array:
-        weights = keep_rows(as_factor(weights, self.dtype), mask)
+        weights = keep_rows(as_multiplier(weights, self.dtype), mask)
         order = (*self.left_axes, *self.right_axes)
         terms = []
         for product in self.products:
@@ -143,24 +156,24 @@ class Factored:
         ]
         return peak(jnp.stack(sizes, axis=1), 1)
 
-    def scaled(self, factors: jax.Array) -> Self:
-        factors = as_factor(factors, self.dtype)
+    def scaled(self, multipliers: jax.Array) -> Self:
+        multipliers = as_multiplier(multipliers, self.dtype)
 
         # One factor is brought to 1, since each is squared apart from the other.
         def scale_product(product: Product) -> Product:
             left, right = product
             if not product.is_lookup:
                 size = peak(left, 1)
-                unit = normalizer(jnp.where(size == 0, 1, size))
-                left = left * per_row(unit, left)
-                right = right * per_row(jnp.where(size == 0, 0, 1 / unit), right)
-            return Product(left, right * per_row(factors, right))
+                multiplier = inverse_scale(jnp.where(size == 0, 1, size))
+                left = left * per_row(multiplier, left)
+                right = right * per_row(jnp.where(size == 0, 0, 1 / multiplier), right)
+            return Product(left, right * per_row(multipliers, right))
 
         def scale_offset(amounts: jax.Array, vector: jax.Array) -> Offset:
             size = peak(vector, 0)
-            unit = normalizer(size)
-            stretch = jnp.where(size == 0, 0, factors / unit)
-            return Offset(amounts * stretch, vector * unit)
+            multiplier = inverse_scale(size)
+            stretch = jnp.where(size == 0, 0, multipliers / multiplier)
+            return Offset(amounts * stretch, vector * multiplier)
 
         return dataclasses.replace(
             self,
@@ -188,11 +201,46 @@ class Factored:
         )
 
     def to_array(self) -> jax.Array:
-        whole = self.gather_rows(())
+        whole = self._gather_rows(())
         return jax.vmap(whole._row)(jnp.arange(self.shape[0])).astype(self.dtype)
 
-    def gather_rows(self, row_axes: meshes.Axes) -> Self:
-        """Gives each device the factors of all rows."""
+    def for_user(self) -> Self:
+        """What all rows share gets an axis of length 1, so that indexing them shows."""
+        offsets = tuple(Offset(amounts, x[None]) for amounts, x in self.offsets)
+        return dataclasses.replace(self, offsets=offsets, seal=new_seal(self.shape[0]))
+
+    def from_user(self, where: str) -> Self:
+        """Undoes `for_user`."""
+        shapes = {x.vector.shape for x in self.offsets} - {(1, *self.row_shape)}
+        if shapes or not is_intact(self.seal):
+            raise TypeError(
+                f"The factored gradient at {where} has had its factors cast, reshaped "
+                "or indexed, which gives a wrong result. Do that after the aggregator, "
+                "or call to_dense first."
+            )
+        offsets = tuple(Offset(amounts, x[0]) for amounts, x in self.offsets)
+        return dataclasses.replace(self, offsets=offsets, seal=None)
+
+    def like_a_row(self, vector: jax.Array) -> jax.Array:
+        return vector
+
+    def gathered(self, row_axes: meshes.Axes) -> Leaf:
+        if self._has_local_offset(row_axes):
+            return Dense(self.to_array())
+        return self._gather_rows(row_axes) if row_axes else self
+
+    def colocated(self, row_axes: meshes.Axes) -> tuple[Leaf, AllToAll | None]:
+        if self._has_local_offset(row_axes):
+            return Dense(self.to_array()).colocated(row_axes)
+        return self._gather_rows(row_axes), None
+
+    def _has_local_offset(self, row_axes: meshes.Axes) -> bool:
+        """Whether the rows share a term only within each device."""
+        axes = meshes.varying(*(x.vector for x in self.offsets))
+        return any(axis in row_axes for axis in axes)
+
+    def _gather_rows(self, row_axes: meshes.Axes) -> Self:
+        """Gives each device the factors of all rows, which are small."""
         return self._map_rows(lambda x: meshes.gather_rows(x, row_axes))
 
     def _row(self, index: jax.Array) -> jax.Array:

@@ -1,16 +1,15 @@
 """What stands in a user's tree of lazy gradients."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
 from optax_surgery._core import meshes
-from optax_surgery._core.paths import PyTree, refill
-from optax_surgery._rows.lazy.weight_range import Span
-from optax_surgery._rows.rows import Vector
+from optax_surgery._core.paths import PyTree, Vector, refill
+from optax_surgery._rows.lazy.weight_range import WeightRange
 
 _NO_NUMBERS = "Lazy stacked gradients hold no numbers yet"
 REMEDY = (
@@ -36,8 +35,9 @@ class Backward:
       row: Computes the row that has an index, by an ordinary pass with no `vmap`.
       present: If the batch is too small to hold every task: the same for only some of
         the rows, among which are all that aren't zero, and their indices.
-      span: The weights that `weighted` takes as they are.
+      weight_range: The weights that `weighted` takes as they are.
       loss_axes: The `shard_map` axes over which the losses differ.
+      param_axes: Those over which each parameter did, as the user gave it.
     """
 
     count: int
@@ -49,13 +49,15 @@ class Backward:
     by_example: bool = False
     row: Callable[[jax.Array], Vector] | None = None
     present: tuple["Backward", jax.Array] | None = None
-    span: Span = dataclasses.field(default_factory=Span)
+    weight_range: WeightRange = dataclasses.field(default_factory=WeightRange)
     loss_axes: meshes.Axes = ()
+    param_axes: Sequence[meshes.Axes] = ()
 
     def as_grads(self, params: PyTree) -> PyTree:
         """`params` are as the user gave them, before any was made to vary."""
-        axes = map(meshes.varying, jax.tree.leaves(params))
-        return refill(params, [Lazy(self, i, own) for i, own in enumerate(axes)])
+        axes = list(map(meshes.varying, jax.tree.leaves(params)))
+        backward = dataclasses.replace(self, param_axes=axes)
+        return refill(params, [Lazy(backward, i) for i in range(len(axes))])
 
 
 class _NamesTheRemedy(type):
@@ -72,8 +74,8 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 class Lazy(metaclass=_NamesTheRemedy):
     """One leaf. It is no pytree, so Flax passes it on and `tree.map` can't alter it."""
 
-    def __init__(self, backward: Backward, index: int, param_axes: meshes.Axes) -> None:
-        self.backward, self.index, self.param_axes = backward, index, param_axes
+    def __init__(self, backward: Backward, index: int) -> None:
+        self.backward, self.index = backward, index
 
     @property
     def param(self) -> jax.Array:

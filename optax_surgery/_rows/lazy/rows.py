@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._autodiff import mapping
 from optax_surgery._core import arguments, meshes, numerics
-from optax_surgery._core.paths import PyTree
-from optax_surgery._core.scaling import Rescued, sum_grams
+from optax_surgery._core.arrays import spread
+from optax_surgery._core.chunks import map_each
+from optax_surgery._core.paths import PyTree, Vector
+from optax_surgery._core.scaling import Scaled, sum_grams
 from optax_surgery._jaxpr import scans
-from optax_surgery._rows.dense import Dense, spread
-from optax_surgery._rows.lazy.leaf import Backward
-from optax_surgery._rows.rows import Corner, Piece, Swept, Vector
-from optax_surgery._rows.stored import StoredRows
+from optax_surgery._jaxpr.scans import Starts
+from optax_surgery._rows.dense import Dense
+from optax_surgery._rows.lazy.leaf import Backward, Lazy
+from optax_surgery._rows.stored import Piece, Reduced, StoredRows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,16 +52,18 @@ class LazyRows:
             return spread(
                 spread(rows.gram(), places, self.count), places, self.count, 1
             )
-        return self._sum(lambda piece: self.for_products(piece).gram())
+        return self._sum(lambda piece: piece.for_products().gram())
 
-    def rescaled_gram(self, by_leaf: bool = False) -> Rescued:
+    def scaled_gram(self, by_leaf: bool = False) -> Scaled:
         if self.backward.present:
             rows, places = self._present()
-            gram, factors = rows.rescaled_gram(by_leaf)
+            gram, scale = rows.scaled_gram(by_leaf)
             gram = spread(spread(gram, places, self.count, -1), places, self.count, -2)
-            return Rescued(gram, spread(factors, places, self.count, -1, fill=1))
-        swept = self.sweep(lambda piece: Swept(self.for_products(piece).scaled_gram()))
-        grams = [_astype(x.summary, self.dtype) for x in swept]
+            return Scaled(gram, spread(scale, places, self.count, -1, fill=1))
+        reduced = self.sweep(
+            lambda piece: Reduced(piece.for_products().gram_without_branch())
+        )
+        grams = [_astype(x.summary, self.dtype) for x in reduced]
         if by_leaf:
             return jax.tree.map(lambda *xs: jnp.stack(xs), *map(sum_grams, grams))
         return sum_grams(jax.tree.map(lambda *xs: jnp.concatenate(xs), *grams))
@@ -75,38 +78,42 @@ class LazyRows:
         if not self.indices:
             return []
         weights = jnp.where(self.live, weights.astype(self.dtype), 0)
-        unit = self.backward.span.unit(weights)
-        local = jax.tree.map(self.local_rows, (weights * unit, self.mask))
+        multiplier = self.backward.weight_range.multiplier(weights)
+        local = jax.tree.map(self.local_rows, (weights * multiplier, self.mask))
         sums = self.backward.weighted(*local)
         parts = [numerics.widen(sums[i]) for i in self.indices]
         parts = lax.psum(parts, self.row_axes) if self.row_axes else parts
-        parts = [x * numerics.as_factor(1 / unit, x.dtype) for x in parts]
+        parts = [x * numerics.as_multiplier(1 / multiplier, x.dtype) for x in parts]
         if self.mask is None:
             return parts
         return [jnp.where(self.mask.any(), x, 0) for x in parts]
 
-    def fold_gain(
-        self, weights: jax.Array, gain: jax.Array
+    def fold_scale(
+        self, weights: jax.Array, scale: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        fits = self.backward.span.holds(jnp.where(self.live, weights * gain, 0))
-        return weights * jnp.where(fits, gain, 1), jnp.where(fits, 1, gain)
+        fits = self.backward.weight_range.holds(
+            jnp.where(self.live, weights * scale, 0)
+        )
+        return weights * jnp.where(fits, scale, 1), jnp.where(fits, 1, scale)
 
-    def sweep(self, visit: Callable[[Piece], Swept]) -> list[Swept]:
+    def sweep(self, visit: Callable[[Piece], Reduced]) -> list[Reduced]:
         def program() -> tuple[None, dict[int, jax.Array]]:
             terms = self.backward.terms()
             return None, {leaf: terms[i] for leaf, i in enumerate(self.indices)}
 
-        def on_terms(leaf: int, terms: jax.Array, corner: Corner) -> Swept:
+        def on_terms(leaf: int, terms: jax.Array, starts: Starts) -> Reduced:
             rows = self._holding([self.backward.to_rows(terms)])
-            summary, part = visit(Piece(leaf, rows, corner, shapes[leaf]))
-            return Swept(summary, _divided_like(part, self._params[leaf]))
+            summary, part = visit(
+                Piece(leaf, rows, starts, shapes[leaf], True, self.backward.by_example)
+            )
+            return Reduced(summary, _divided_like(part, self._params[leaf]))
 
         if not arguments.is_tracing():  # a rebuilt loop would compile at every call
             return self.stored().sweep(visit)
         shapes = list(map(jnp.shape, self._params))
-        corners = {leaf: [0] * len(shape) for leaf, shape in enumerate(shapes)}
-        swept = scans.sweep(program, on_terms, corners)[1]
-        return [swept[leaf] for leaf in range(self.num_leaves)]
+        starts = {leaf: [0] * len(shape) for leaf, shape in enumerate(shapes)}
+        reduced = scans.sweep(program, on_terms, starts)[1]
+        return [reduced[leaf] for leaf in range(self.num_leaves)]
 
     def each(self, fn: Callable[[Self], PyTree]) -> PyTree:
         if self.backward.present:
@@ -130,8 +137,11 @@ class LazyRows:
             return fn(dataclasses.replace(self, backward=one, mask=None, count=devices))
 
         # In `shard_map`, each device takes its own rows in step with the others.
-        results = mapping.map_each(of_one, jnp.arange(self.backward.count), 1)
+        results = map_each(of_one, jnp.arange(self.backward.count), 1)
         return jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), results)
+
+    def for_user(self) -> list[Lazy]:
+        return [Lazy(self.backward, i) for i in self.indices]
 
     def masked(self, mask: jax.Array | None) -> Self:
         return dataclasses.replace(self, mask=mask)
@@ -141,8 +151,8 @@ class LazyRows:
 
     def stored(self) -> StoredRows:
         if arguments.is_tracing():
-            swept = self.sweep(lambda x: Swept(None, x.rows.leaves[0].to_array()))
-            return self._holding([x.part for x in swept])
+            reduced = self.sweep(lambda x: Reduced(None, x.rows.leaves[0].to_array()))
+            return self._holding([x.part for x in reduced])
         terms = self.backward.terms()
         return self._holding([self.backward.to_rows(terms[i]) for i in self.indices])
 
@@ -162,16 +172,9 @@ class LazyRows:
         leaves = [Dense(x) for x in arrays]
         return StoredRows(list(leaves), self.mask, self.count, self.row_axes)
 
-    def for_products(self, piece: Piece) -> StoredRows:
-        """Examples' rows lie where the examples do, which Auto axes don't show."""
-        if not self.backward.by_example:
-            return piece.rows
-        arrays = [leaf.to_array() for leaf in piece.rows.leaves]
-        return self._holding(list(map(meshes.spread_within_rows, arrays)))
-
     def _sum(self, product: Callable[[Piece], jax.Array]) -> jax.Array:
-        swept = self.sweep(lambda piece: Swept(product(piece)))
-        return jnp.concatenate([x.summary.astype(self.dtype) for x in swept]).sum(0)
+        reduced = self.sweep(lambda piece: Reduced(product(piece)))
+        return jnp.concatenate([x.summary.astype(self.dtype) for x in reduced]).sum(0)
 
 
 def _divided_like(part: jax.Array | None, param: jax.Array) -> jax.Array | None:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._core.numerics import normalizer
+from optax_surgery._core.numerics import inverse_scale
 
 
-class Span(NamedTuple):
+class WeightRange(NamedTuple):
     """Bounds on the sum of the weights' sizes.
 
     Other weights are brought close to 1 for the pass, and its result is scaled back.
@@ -22,7 +22,7 @@ class Span(NamedTuple):
     most: float = 1.0
 
     @classmethod
-    def of(cls, dtypes: Iterable[jnp.dtype]) -> "Span":
+    def of(cls, dtypes: Iterable[jnp.dtype]) -> "WeightRange":
         """Half of the narrowest range of exponents; the gradients need the rest."""
         ranges = [jnp.finfo(x) for x in dtypes]
         return cls(
@@ -34,10 +34,10 @@ class Span(NamedTuple):
         size = _size(weights)
         return (size >= self.least) & (size <= self.most)
 
-    def unit(self, weights: jax.Array) -> jax.Array:
+    def multiplier(self, weights: jax.Array) -> jax.Array:
         """The power of two to take the weights times."""
         size = _size(weights)
-        return jnp.where(self.holds(weights) | (size == 0), 1, normalizer(size))
+        return jnp.where(self.holds(weights) | (size == 0), 1, inverse_scale(size))
 
 
 def _size(weights: jax.Array) -> jax.Array:

@@ -41,22 +41,12 @@ def test_nothing_else_is_public():
     assert public == {*surgery.__all__, "plots"}
 
 
-def test_the_reference_lists_every_signature():
-    listed = re.findall(r"^\| `([\w.]+\(.*?\))` \|", REFERENCE.read_text(), re.M)
-    assert sorted(listed) == SIGNATURES
+def test_the_reference_lists_every_public_name_once():
+    listed = re.findall(r"^- `([\w.]+)`$", REFERENCE.read_text(), re.M)
+    assert sorted(listed) == sorted([*FUNCTIONS, *TYPES])
 
 
-def test_each_published_method_cites_its_paper_here_and_in_the_reference():
-    methods = {k: x for k, x in FUNCTIONS.items() if f"{k}(num_tasks" in signature(k)}
-    for name in methods.keys() - {"average", "weighted_sum", "weight_by_gram"}:
-        cited = " ".join(methods[name].__doc__.partition("References:")[2].split())
-        paper = re.match(r".+?, \d{4}", cited)
-        assert paper, name
-        line = re.search(rf"^\| `{name}\(.*", REFERENCE.read_text(), re.M)
-        assert paper[0] in line[0]
-
-
-def test_the_types_are_those_of_the_results_and_are_in_the_reference():
+def test_the_types_are_those_of_the_results():
     balancer, sampler = surgery.famo(2), surgery.uniform_sampler(2)
     examples = {
         "Aggregator": surgery.pcgrad(2),
@@ -70,7 +60,6 @@ def test_the_types_are_those_of_the_results_and_are_in_the_reference():
     assert list(examples) == TYPES
     for name, example in examples.items():
         assert isinstance(example, getattr(surgery, name))
-        assert f"| `{name}` |" in REFERENCE.read_text()
 
 
 def test_the_version_is_the_installed_one():

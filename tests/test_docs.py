@@ -48,3 +48,9 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_every_picture_is_on_a_page():
+    text = "".join(page.read_text() for page in PAGES)
+    pictures = (ROOT / "docs" / "images").iterdir()
+    assert [x.name for x in pictures if f"images/{x.name}" not in text] == []

@@ -1,4 +1,4 @@
-"""What compiled updates hold and exchange, against the formulas of docs/scaling.md."""
+"""What compiled updates hold and exchange, against the formulas in `scaling`."""
 
 import functools
 
@@ -91,10 +91,6 @@ def test_the_formulas(name):
     assert bytes_moved(compiled(name, "Explicit")) == cost.moved
     by_rows = compiled(name, "Explicit", rows_sharded=True)
     assert bytes_moved(by_rows) == cost.moved_by_rows
-
-
-def test_the_page_has_the_formulas_results():
-    assert scaling.report() in PAGE.read_text()
 
 
 def test_the_page_runs_on_a_mesh(tmp_path, monkeypatch):

@@ -54,6 +54,9 @@ def graft(
         layers: an int, a tree or prefix with None for leaves that aren't stacked, or a
         function from `params` to either.
 
+    Returns:
+      An optimizer. Its state has the last `magnitude_norms` and `direction_norms`.
+
     Examples:
       >>> tx = surgery.graft(optax.sign_sgd(0.5), optax.sgd(1.0))
       >>> grad = jnp.array([1.0, 1.0, 3.0, 5.0])
@@ -63,6 +66,7 @@ def graft(
 
     References:
       Agarwal et al., Disentangling Adaptive Gradient Methods from Learning Rates, 2020.
+      https://arxiv.org/abs/2002.11803
     """
     sizer = arguments.transformation("magnitude", magnitude)
     pointer = arguments.transformation("direction", direction)

@@ -51,6 +51,9 @@ def cosine_matrix(
         unsure, and show their standard errors.
       task_names: As for `metrics`.
       ax: The Axes to draw on.
+
+    Returns:
+      The Axes that it drew on: `ax`, or those of a new figure.
     """
     survey = source if isinstance(source, Survey) else None
     if survey and task_names is None:
@@ -105,6 +108,9 @@ def layer_conflict(opt_state: PyTree, *, ax: Axes | None = None) -> Axes:
 
     A row shows the range, quartiles and median over pairs of tasks, and how many pairs
     conflict. A task with no gradient in a leaf, such as another's head, is left out.
+
+    Returns:
+      The Axes that it drew on: `ax`, or those of a new figure.
     """
     by_leaf = _field(opt_state, "task_cosines", "per_leaf of a Gram-based aggregator")
     if () in by_leaf:
@@ -141,12 +147,19 @@ def task_weights(
         `lax.scan` stacks them. Other keys, such as a loss, are ignored.
       steps: The step of each entry; by default 0, 1, ...
       ax: The Axes to draw on.
+
+    Returns:
+      The Axes that it drew on: `ax`, or those of a new figure.
     """
     return _over_time(ax, *_series(history, "task_weights", steps), "weight", log=False)
 
 
 def task_norms(history: _History, *, steps: Any = None, ax: Axes | None = None) -> Axes:
-    """Like `task_weights`, for the gradients' norms, on a log scale. Zeros are gaps."""
+    """Like `task_weights`, for the gradients' norms, on a log scale. Zeros are gaps.
+
+    Returns:
+      The Axes that it drew on: `ax`, or those of a new figure.
+    """
     series = _series(history, "task_norms", steps)
     return _over_time(ax, *series, "gradient norm", log=True)
 
@@ -157,6 +170,9 @@ def task_mixture(
     """Each task's probability over the first `num_steps`, under `sampler.names`.
 
     Up to ten tasks are stacked bands. More are a heat map on a log scale.
+
+    Returns:
+      The Axes that it drew on: `ax`, or those of a new figure.
     """
     if not isinstance(sampler, TaskSampler):
         raise TypeError(
@@ -183,7 +199,11 @@ def task_mixture(
 
 
 def graft_ratios(opt_state: PyTree, *, ax: Axes | None = None) -> Axes:
-    """By how much `graft` last stretched the direction's step in each leaf or layer."""
+    """By how much `graft` last stretched the direction's step in each leaf or layer.
+
+    Returns:
+      The Axes that it drew on: `ax`, or those of a new figure.
+    """
     norms = (
         _field(opt_state, f"{x}_norms", "graft") for x in ("magnitude", "direction")
     )

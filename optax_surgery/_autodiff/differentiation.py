@@ -47,7 +47,7 @@ def value_and_task_grads(
     chunk_size: int | None = None,
     lazy: bool = False,
 ) -> Function:
-    """Makes `f(params, *args) -> (losses, grads)`, with a row for each task.
+    """Like `jax.value_and_grad` for several losses, with a gradient for each.
 
     Args:
       fun: `fun(params, *args)` returns an array of losses, or any tree of them. Each
@@ -61,6 +61,10 @@ def value_and_task_grads(
         `lazy`, sketches, norms and `inner` then hold one row at a time.
       lazy: Run only the forward pass, and leave the backward pass to whatever reads
         `grads`. Only this library's functions can, inside the same `jit`.
+
+    Returns:
+      `f(params, *args) -> (losses, grads)`. `losses` has the form that `fun` gave it,
+      and `grads` is a tree like `params` whose leaves are `[tasks, *param.shape]`.
 
     Examples:
       >>> losses = lambda w, x: {"fit": (w @ x - 1) ** 2, "size": w @ w}
@@ -127,14 +131,14 @@ def value_and_example_grads(
     factored: bool = False,
     lazy: bool = False,
 ) -> Callable[Arguments, tuple[Any, PyTree]]:
-    """Makes `f(params, *args) -> (losses, grads)`, with a row for each example.
+    """Like `jax.value_and_grad`, with a gradient for each example of a batch.
 
     Args:
       fun: `fun(params, *args)` sees one row's data and returns a scalar. A row may be
         one task's whole batch.
       has_aux: `fun` returns `(loss, aux)`, and `f` returns `((losses, aux), grads)`.
       in_axes: As for `jax.vmap`, for the positional arguments after `params`. Keyword
-        arguments are mapped along axis 0, but for numbers and what isn't an array. A
+        arguments are mapped along axis 0, except for numbers and other non-arrays. A
         key is mapped, so pass one for each row.
       chunk_size: As for `value_and_task_grads`. With 1, `fun` is never under `vmap`, so
         it may be a trainer's own loss on a whole batch.
@@ -143,6 +147,10 @@ def value_and_example_grads(
         `is_factored` shows which they are.
       lazy: As for `value_and_task_grads`. It suits deep models and long sequences,
         where `factored` suits MLPs.
+
+    Returns:
+      `f(params, *args) -> (losses, grads)`. `losses` is `[rows]`, and `grads` is a tree
+      like `params` whose leaves are `[rows, *param.shape]`.
 
     Examples:
       >>> f = surgery.value_and_example_grads(lambda w, x, y: (w @ x - y) ** 2)

@@ -43,7 +43,7 @@ def value_and_mixed_grads(
     chunk_size: int | None = None,
     lazy: bool = False,
 ) -> MixedGrads[Params, *Positional]:
-    """Makes `f(params, task_ids, *args, counts=None) -> (losses, grads, row_counts)`.
+    """Takes a gradient for each task, from a batch whose examples carry task ids.
 
     Task t's loss is the mean over the examples whose id is t, weighted by `counts`:
     each example's number of labels or tokens, or any other weight, by default 1.
@@ -63,6 +63,10 @@ def value_and_mixed_grads(
       in_axes: As for `jax.vmap`, for the arguments after `task_ids`.
       chunk_size: How many examples to run at once. 1 uses no `vmap`.
       lazy: As for `value_and_task_grads`.
+
+    Returns:
+      `f(params, task_ids, *args, counts=None) -> (losses, grads, row_counts)`, each
+      with an entry or a row for each task.
 
     Examples:
       >>> f = surgery.value_and_mixed_grads(lambda w, x: w * x, 3)

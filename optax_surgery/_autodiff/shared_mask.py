@@ -34,15 +34,19 @@ _MOST_ENTRIES = 2**27
 def shared_mask(
     fun: Functions, params: PyTree, *args: Any, has_aux: bool = False
 ) -> PyTree:
-    """A tree like `params`: True where some entry of the leaf is used by every task.
+    """Finds the leaves that have some entry that every task uses.
 
     So heads that lie side by side in one leaf aren't shared. `fun` and `has_aux` are as
     for `value_and_task_grads`. A dependence through `stop_gradient` doesn't count.
 
     It compiles `fun` and runs it on made-up arrays shaped like `params` and `args`, so
     call it once. A `fun` that is very large, or has side effects, is only traced. That
-    can't see inside arrays, and gives a warning. So does a loss that is flat both there
-    and at the given values, such as a hinge that is met or an absent task's.
+    can't see inside arrays, and gives a warning. So does a loss that has no gradient
+    either on the made-up arrays or on the given ones, such as a hinge that is met or an
+    absent task's.
+
+    Returns:
+      A tree of bools like `params`, for `shared_only`.
 
     Examples:
       >>> losses = lambda p: p["trunk"] * p["heads"]

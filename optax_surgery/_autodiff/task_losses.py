@@ -81,11 +81,12 @@ def example_weights(
 ) -> Any:
     """A weight for each example or token, to take the place of a trainer's mask.
 
-    The losses' sum under it is in proportion to that of `task_weights[t]` times task
-    t's mean, over the tasks in the batch. Its absolute values add up to what `weights`
-    does outside padding, so the trainer may divide by either total; its signed sum will
-    do only if no task's weight is negative. It is all 0 if the batch has only tasks of
-    weight 0. To accumulate gradients, take it on the whole batch, and then cut that up.
+    Under these weights, each task in the batch adds its mean loss to the total in
+    proportion to `task_weights[t]`. Their absolute values have the same sum as
+    `weights` has outside padding, so the trainer may divide by either. It may divide by
+    their signed sum only if no task's weight is negative. They are all 0 if every task
+    in the batch has weight 0. To accumulate gradients, call this on the whole batch,
+    and then cut that up.
 
     Args:
       task_weights: One for each task, such as a `gradient_balancer`'s.

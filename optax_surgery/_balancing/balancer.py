@@ -35,7 +35,7 @@ class LossBalancer(NamedTuple):
 
 
 class BalancerState(NamedTuple):
-    """`task_weights` is the derivative of the last step's scalar by each loss."""
+    """A balancer's state. `task_weights` has each loss's weight in the last step."""
 
     task_weights: jax.Array
     memory: Any

@@ -26,9 +26,12 @@ def cosmos(
       strength: The weight of the cosine, in the losses' unit.
       preference: Non-negative weights, used as given. The default is the mean.
 
+    Returns:
+      A `LossBalancer`: the functions `init`, `loss` and `update`.
+
     References:
       Ruchte and Grabocka, Scalable Pareto Front Approximation for Deep Multi-Objective
-      Learning, 2021.
+      Learning, 2021. https://arxiv.org/abs/2103.13392
     """
     task_set = TaskSet.of(num_tasks, preference=preference)
     arguments.number("strength", strength, minimum=0)

@@ -31,9 +31,12 @@ def doremi(
       step_size: How fast the weights move.
       smoothing: Keeps every weight over `smoothing / num_tasks`.
 
+    Returns:
+      A `LossBalancer`, whose `update` takes the excess losses.
+
     References:
       Xie et al., DoReMi: Optimizing Data Mixtures Speeds Up Language Model Pretraining,
-      2023.
+      2023. https://arxiv.org/abs/2305.10429
     """
     task_set = TaskSet.of(num_tasks)
     arguments.number("step_size", step_size, minimum=0)

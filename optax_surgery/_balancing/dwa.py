@@ -32,15 +32,20 @@ def dwa(
     epochs. A ratio whose denominator isn't positive counts as 1.
 
     A step from which a task is absent counts at the task's mean so far in the epoch, or
-    at its next loss if it has none yet. An epoch without the task leaves its ratio be.
+    at its next loss if it has none yet. An epoch without the task leaves its ratio
+    unchanged.
 
     Args:
       num_tasks: The number of losses, or a dict with the tasks' keys.
       steps_per_epoch: How many calls of `update` make an epoch.
       temperature: Larger values keep the weights closer to 1.
 
+    Returns:
+      A `LossBalancer`: the functions `init`, `loss` and `update`.
+
     References:
       Liu, Johns and Davison, End-to-End Multi-Task Learning with Attention, 2019.
+      https://arxiv.org/abs/1803.10704
     """
     task_set = TaskSet.of(num_tasks)
     count = task_set.count

@@ -37,8 +37,8 @@ def famo(
     the tasks whose `log e` fell least on the same batch. The authors' code adds 1e-8 to
     e, decays by 0.01 and clips the gradient; this does none of those.
 
-    A task at or under its floor has no logarithm. It gets the weight z, its logit
-    waits, and `steps_at_floor` in the state counts it. Outside `jit`, a loss under its
+    A task at or under its floor has no logarithm. It gets the weight z, its logit stays
+    still, and `steps_at_floor` in the state counts it. Outside `jit`, a loss under its
     floor is an error.
 
     As in the paper, the value of `loss` isn't the function whose gradient it gives, and
@@ -50,8 +50,12 @@ def famo(
       learning_rate: Adam's step size for the logits.
       weight_decay: An L2 penalty on the logits.
 
+    Returns:
+      A `LossBalancer`, whose `update` also needs the losses after the step.
+
     References:
       Liu et al., FAMO: Fast Adaptive Multitask Optimization, 2023.
+      https://arxiv.org/abs/2306.03792
     """
     task_set = TaskSet.of(num_tasks, min_losses=min_losses)
     count = task_set.count

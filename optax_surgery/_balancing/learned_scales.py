@@ -31,17 +31,21 @@ def uncertainty_weighting(
 
     The loss is `sum(exp(-s) * losses + s) / 2`, with a log variance s for each task.
     The weights start at 1/2 and tend to `1 / (2 * loss)`. s has an Adam of its own,
-    where the paper trains it with the model. It waits while its loss isn't positive. A
-    weight that has grown falls back at once if its loss then grows 10,000-fold.
+    where the paper trains it with the model. It stays still while its loss isn't
+    positive. A weight that has grown falls back at once if its loss then grows
+    10,000-fold.
 
     Args:
       num_tasks: The number of losses, or a dict with the tasks' keys.
       learning_rate: Adam's step size for s.
       initial_log_variances: One number, or one for each task. LibMTL uses -0.5.
 
+    Returns:
+      A `LossBalancer`: the functions `init`, `loss` and `update`.
+
     References:
       Kendall, Gal and Cipolla, Multi-Task Learning Using Uncertainty to Weigh Losses
-      for Scene Geometry and Semantics, 2018.
+      for Scene Geometry and Semantics, 2018. https://arxiv.org/abs/1705.07115
     """
     return _learned(
         num_tasks, -1, 0.5, learning_rate, initial_log_variances=initial_log_variances
@@ -64,8 +68,12 @@ def imtl_l(
       learning_rate: Adam's step size for s.
       initial_log_scales: One number, or one for each task.
 
+    Returns:
+      A `LossBalancer`: the functions `init`, `loss` and `update`.
+
     References:
       Liu et al., Towards Impartial Multi-task Learning, 2021.
+      https://openreview.net/forum?id=IMPnRXEWpvr
     """
     return _learned(
         num_tasks, 1, 1.0, learning_rate, initial_log_scales=initial_log_scales

@@ -62,6 +62,9 @@ def loss_budget(
       learning_rate: About how far a multiplier's logarithm moves in a step, while its
         loss is twice its budget. Lower it if that loss swings slowly.
 
+    Returns:
+      A `LossBalancer`: the functions `init`, `loss` and `update`.
+
     Examples:
       >>> balancer = surgery.loss_budget(2, budgets={"fit": jnp.inf, "size": 1.0})
       >>> losses = lambda w: {"fit": (w - 3) ** 2, "size": w**2}
@@ -75,7 +78,7 @@ def loss_budget(
 
     References:
       Stooke, Achiam and Abbeel, Responsive Safety in Reinforcement Learning by PID
-      Lagrangian Methods, 2020.
+      Lagrangian Methods, 2020. https://arxiv.org/abs/2007.03964
     """
     task_set = TaskSet.of(num_tasks, budgets=budgets)
     given = _read_budgets(budgets, task_set.count)

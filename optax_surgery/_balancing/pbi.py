@@ -28,9 +28,12 @@ def pbi(
       preference: The ratio that the losses should have. By default they are equal.
       ideal_losses: Where the ray starts: one number, or one for each task.
 
+    Returns:
+      A `LossBalancer`: the functions `init`, `loss` and `update`.
+
     References:
       Zhang and Li, MOEA/D: A Multiobjective Evolutionary Algorithm Based on
-      Decomposition, 2007.
+      Decomposition, 2007. https://doi.org/10.1109/TEVC.2007.892759
     """
     task_set = TaskSet.of(num_tasks, preference=preference, ideal_losses=ideal_losses)
     arguments.number("theta", theta, minimum=0)

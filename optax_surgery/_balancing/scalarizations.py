@@ -25,8 +25,12 @@ def random_loss_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> LossBalanc
 
     The weights are `softmax(z)`, where `update` draws a standard normal z.
 
+    Returns:
+      A `LossBalancer`: the functions `init`, `loss` and `update`.
+
     References:
       Lin et al., Reasonable Effectiveness of Random Weighting, 2022.
+      https://arxiv.org/abs/2111.10603
     """
     prng.check(key)
 
@@ -62,6 +66,9 @@ def smooth_tchebycheff(
       preference: Non-negative weights p; by default those of the mean.
       ideal_losses: The point to measure from: one number, or one for each task.
 
+    Returns:
+      A `LossBalancer`: the functions `init`, `loss` and `update`.
+
     Examples:
       >>> balancer = surgery.smooth_tchebycheff(2, mu=0.01)
       >>> round(float(balancer.loss(balancer.init(), {"a": 1.0, "b": 4.0})), 4)
@@ -69,7 +76,7 @@ def smooth_tchebycheff(
 
     References:
       Lin et al., Smooth Tchebycheff Scalarization for Multi-Objective Optimization,
-      2024.
+      2024. https://arxiv.org/abs/2402.19078
     """
     task_set = TaskSet.of(num_tasks, preference=preference, ideal_losses=ideal_losses)
     count = task_set.count
@@ -101,8 +108,11 @@ def geometric_mean(num_tasks: NumTasks) -> LossBalancer:
     weight `1 / num_tasks`, and `steps_at_floor` in the state counts it. Outside `jit`,
     a negative loss is an error.
 
+    Returns:
+      A `LossBalancer`: the functions `init`, `loss` and `update`.
+
     References:
-      Chennupati et al., MultiNet++, 2019.
+      Chennupati et al., MultiNet++, 2019. https://arxiv.org/abs/1904.08492
     """
     task_set = TaskSet.of(num_tasks)
     count = task_set.count

@@ -40,7 +40,7 @@ def metrics(
     `task_cosines/<task>/<other>`, `steps_at_floor/<task>`, `steps_at_ceiling/<task>`
     and `graft_ratio/<leaf>`. Under `per_leaf`, the leaf's path comes last, and then any
     layer's index. If the state holds a field twice, its keys start with its place in
-    the state. The values are Python floats or, under `jit`, scalar arrays.
+    the state.
 
     Args:
       opt_state: Any tree that holds the state of an aggregator, a graft or a balancer;
@@ -52,6 +52,9 @@ def metrics(
         `/conflicts` (the share of pairs under 0) and `/alignment`, which is
         `2 |mean of the unit rows|^2 - 1`. They leave out masked and zero rows, and are
         NaN if that leaves no pair.
+
+    Returns:
+      A dict of Python floats or, under `jit`, of scalar arrays.
 
     Examples:
       >>> tx, grads = surgery.ppcgrad(2), jnp.array([[2.0, 0.0], [-1.0, 0.0]])

@@ -23,6 +23,9 @@ def explain_lazy(grads: PyTree) -> dict[str, str]:
     far larger than any of those, the largest leaf's line says so. Nothing is run, so
     for a large model print it inside `jax.eval_shape`.
 
+    Returns:
+      A dict from each leaf's path to a line of text.
+
     Examples:
       >>> layer = lambda x, w: (jnp.tanh(x @ w), None)
       >>> loss = lambda p, x: jax.lax.scan(layer, x, p["layers"])[0] @ p["head"]

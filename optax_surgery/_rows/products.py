@@ -15,13 +15,16 @@ from optax_surgery._rows.trees import as_update, is_factored_leaf, refill_grads
 
 @promoting
 def gram(grads: PyTree, *, params: PyTree = None) -> jax.Array:
-    """The inner products between rows, `[rows, rows]`, in at least float32.
+    """The Gram matrix: the inner product of each pair of rows.
 
     A complex entry counts as two real ones. The result overflows for norms past 1e19
     in float32; `task_stats` doesn't.
 
     In `shard_map`, `params` shows whether the rows or the parameters are divided. The
     result covers all devices' rows.
+
+    Returns:
+      An array `[rows, rows]`, in at least float32.
 
     Examples:
       >>> surgery.gram({"w": jnp.array([[1.0, 0.0], [-1.0, 1.0]])}).tolist()
@@ -33,6 +36,9 @@ def gram(grads: PyTree, *, params: PyTree = None) -> jax.Array:
 @promoting
 def inner(grads: PyTree, vector: PyTree) -> jax.Array:
     """The inner product of each row with `vector`, a tree shaped like `params`.
+
+    Returns:
+      An array `[rows]`, in at least float32.
 
     Examples:
       >>> surgery.inner(jnp.array([[1.0, 0.0], [-1.0, 1.0]]), jnp.ones(2)).tolist()
@@ -52,10 +58,13 @@ def combine(
     *,
     row_mask: arguments.PerTask | None = None,
 ) -> PyTree:
-    """The sum of `weights[i]` times row i, in the gradients' dtypes.
+    """The sum of `weights[i]` times row i.
 
     A row that `row_mask` leaves out has no effect, even if it or its weight is NaN.
     In `shard_map`, the weights and the sum are of this device's rows.
+
+    Returns:
+      A tree like the parameters, in the gradients' dtypes.
 
     Examples:
       >>> surgery.combine(jnp.array([[1.0, 0.0], [-1.0, 1.0]]), [2.0, 1.0]).tolist()
@@ -74,10 +83,13 @@ def combine(
 def task_stats(
     grads: PyTree, *, row_mask: arguments.PerTask | None = None, params: PyTree = None
 ) -> TaskStats:
-    """The rows' `.norms`, `[rows]`, and `.cosines`, `[rows, rows]`, at any scale.
+    """The rows' norms and the cosines between them, at any scale.
 
     A zero row has cosine 0 with every row, itself included. A row that `row_mask`
     leaves out reads as a zero row. `params` is as for `gram`.
+
+    Returns:
+      A `TaskStats`, with `norms`, `[rows]`, and `cosines`, `[rows, rows]`.
 
     Examples:
       >>> stats = surgery.task_stats(jnp.array([[2.0, 0.0], [-1.0, 0.0]]))
@@ -89,9 +101,12 @@ def task_stats(
 
 @promoting
 def row_norms(grads: PyTree, *, params: PyTree = None) -> jax.Array:
-    """The norm of each row, `[rows]`, at any scale. It forms no Gram matrix.
+    """The norm of each row, at any scale. It forms no Gram matrix.
 
     `params` is as for `gram`. In `shard_map`, a device gets the norms of its own rows.
+
+    Returns:
+      An array `[rows]`, in at least float32.
 
     Examples:
       >>> surgery.row_norms({"a": jnp.array([3.0, 0.0]), "b": jnp.array([4.0, 1.0])})
@@ -106,14 +121,16 @@ def row_norms(grads: PyTree, *, params: PyTree = None) -> jax.Array:
 def sketch(
     grads: PyTree, size: int, *, key: prng.Key = 0, params: PyTree = None
 ) -> jax.Array:
-    """A random linear map of each row to `size` numbers: an array `[rows, size]`.
+    """A random linear map of each row to `size` numbers.
 
     Inner products between sketches are unbiased, and cosines are right to about
     `1 / sqrt(size)`. The map depends on `key` and the parameters' shapes alone, so
-    sketches from different steps can be compared. The result is itself stacked
-    gradients, for `task_stats` and the other products.
+    sketches from different steps can be compared.
 
     `params` is as for `gram`. In `shard_map`, a device gets its own rows' sketches.
+
+    Returns:
+      An array `[rows, size]`, which `task_stats` and the other products take as rows.
 
     Examples:
       >>> rows = jnp.stack([jnp.ones(50_000), -jnp.ones(50_000)])
@@ -127,7 +144,10 @@ def sketch(
 
 @promoting
 def to_dense(grads: PyTree) -> PyTree:
-    """Stacked gradients as plain arrays, `[rows, *param.shape]`, however they are held.
+    """Stacked gradients as plain arrays, however they are held.
+
+    Returns:
+      A tree like the parameters, whose leaves are `[rows, *param.shape]`.
 
     Examples:
       >>> f = surgery.value_and_task_grads(lambda w: w**2, lazy=True)
@@ -139,5 +159,9 @@ def to_dense(grads: PyTree) -> PyTree:
 
 
 def is_factored(grads: PyTree) -> PyTree:
-    """A tree shaped like `params`: True where the gradient is held as factors."""
+    """Says which leaves of stacked gradients are held as factors.
+
+    Returns:
+      A tree like the parameters, which is True at each factored leaf.
+    """
     return jax.tree.map(is_factored_leaf, grads, is_leaf=is_factored_leaf)

@@ -58,6 +58,9 @@ def task_sampler(config: Mapping[str, Any], sizes: samplers.Sizes) -> TaskSample
 
     Each of the `stages` of the type `staged` is weights, or a config of its own.
 
+    Returns:
+      A `TaskSampler`, which gives each task's probability at any step.
+
     Examples:
       >>> config = {"type": "Proportional", "proportional": {"alpha": 0}}
       >>> surgery.task_sampler(config, [1, 9])(0).tolist()

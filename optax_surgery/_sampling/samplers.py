@@ -21,6 +21,9 @@ Sizes = arguments.PerTask
 def uniform_sampler(tasks: int | Sizes) -> TaskSampler:
     """Draws every task equally often. `tasks` is a count, or the tasks' sizes.
 
+    Returns:
+      A `TaskSampler`, which gives each task's probability at any step.
+
     Examples:
       >>> surgery.uniform_sampler({"a": 5, "b": 0, "c": 100})(0).tolist()
       [0.5, 0.0, 0.5]
@@ -43,6 +46,9 @@ def proportional_sampler(
       alpha: A number or a schedule. It is 1 over the temperature.
       cap: A limit on the size that counts, as in T5: one for all tasks, or one for
         each. A task that a dict leaves out, or gives None, has no limit.
+
+    Returns:
+      A `TaskSampler`, which gives each task's probability at any step.
 
     Examples:
       >>> sampler = surgery.proportional_sampler({"qa": 100, "nli": 900}, alpha=0.5)
@@ -93,8 +99,11 @@ def annealing_sampler(
     `E = total_steps / steps_per_epoch`. It stays at `final_alpha` past the end, and at
     1 throughout when `E <= 1`.
 
+    Returns:
+      A `TaskSampler`, which gives each task's probability at any step.
+
     References:
-      Stickland and Murray, BERT and PALs, 2019.
+      Stickland and Murray, BERT and PALs, 2019. https://arxiv.org/abs/1902.02671
     """
     period = arguments.integer("steps_per_epoch", steps_per_epoch)
     last_epoch = arguments.integer("total_steps", total_steps) / period - 1
@@ -123,13 +132,16 @@ def unimax_sampler(sizes: Sizes, *, budget: float, max_epochs: float) -> TaskSam
     `budget` is in the unit of `sizes`. If it is more than `max_epochs` of everything,
     the result is proportional sampling, and training that long passes the limit.
 
+    Returns:
+      A `TaskSampler`, which gives each task's probability at any step.
+
     Examples:
       >>> sampler = surgery.unimax_sampler([10, 500, 900], budget=100, max_epochs=2)
       >>> [round(p, 4) for p in sampler(0).tolist()]
       [0.2, 0.4, 0.4]
 
     References:
-      Chung et al., UniMax, 2023.
+      Chung et al., UniMax, 2023. https://arxiv.org/abs/2304.09151
     """
     names, values = read_sizes(sizes)
     arguments.number("budget", budget, above=0)

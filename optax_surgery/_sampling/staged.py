@@ -24,6 +24,9 @@ def staged_sampler(
       interpolate: Move the probabilities in a line, from each stage's to those that the
         next one starts with.
 
+    Returns:
+      A `TaskSampler`, which gives each task's probability at any step.
+
     Examples:
       >>> sampler = surgery.staged_sampler({0: (1, 0), 10: (1, 1)})
       >>> sampler(9).tolist(), sampler(10).tolist()

@@ -15,7 +15,7 @@ _MISMATCH = (KeyError, TypeError, ValueError)
 
 
 def restore_format_1(restore: Callable[[PyTree], PyTree], target: PyTree) -> PyTree:
-    """`restore(target)` for a checkpoint of either format.
+    """Opens an Orbax checkpoint in today's format or the earlier one.
 
     In format 1, `multi_steps` and `excess_mtl` kept no partitioning boxes in their
     state. All other state is laid out as it was. `restore` is called with today's
@@ -26,6 +26,9 @@ def restore_format_1(restore: Callable[[PyTree], PyTree], target: PyTree) -> PyT
       restore: Reads the checkpoint into a tree like the one that it is given, as
         `lambda target: checkpointer.restore(path, target)` does for Orbax.
       target: Any tree that holds today's state, concrete or abstract.
+
+    Returns:
+      The restored tree, in today's layout, like `target`.
     """
     errors: dict[str, Exception] = {}
     partial: list[tuple[int, PyTree]] = []

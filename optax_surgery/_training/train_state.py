@@ -21,6 +21,9 @@ def apply_gradients(train_state: Any, grads: PyTree, **extra_args: Any) -> Any:
 
     Flax's fp8 layers return their new scales and maxima as gradients, for `TrainState`
     to copy into the parameters. This copies the largest over the rows that count.
+
+    Returns:
+      The next train state.
     """
     if not all(hasattr(train_state, name) for name in ("tx", "replace", "params")):
         raise TypeError(

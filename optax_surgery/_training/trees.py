@@ -16,13 +16,20 @@ from optax_surgery._rows.trees import as_update, refill_grads
 
 
 def zero_grad_like(grad: PyTree) -> PyTree:
-    """Zeros like `grad`, even where it holds an infinity or NaN."""
+    """Zeros like `grad`, even where it holds an infinity or NaN.
+
+    Returns:
+      A tree of zeros, with the shapes and dtypes of `grad`.
+    """
     return buffers.zeros_like(without_hijax(grad))
 
 
 @promoting
 def grad_sum_minibatch(grad: PyTree) -> PyTree:
     """Sums every leaf over axis 0, whose length must be the same for all.
+
+    Returns:
+      A tree like `grad`, without that axis.
 
     Examples:
       >>> surgery.grad_sum_minibatch({"w": jnp.ones((3, 2))})["w"].tolist()
@@ -34,9 +41,12 @@ def grad_sum_minibatch(grad: PyTree) -> PyTree:
 
 @promoting
 def grad_accumulate(grad: PyTree, accum: PyTree, weight: arguments.Scalar) -> PyTree:
-    """`accum + weight * grad_sum_minibatch(grad)`, in at least float32.
+    """Adds a minibatch's rows, times `weight`, to a running total.
 
     `accum` may be None, for the first minibatch.
+
+    Returns:
+      The new total: `accum + weight * grad_sum_minibatch(grad)`, in at least float32.
 
     Examples:
       >>> total = surgery.grad_accumulate(jnp.ones((3, 2)), None, 0.5)
@@ -57,6 +67,9 @@ def weight_mask(params: PyTree) -> PyTree:
     Those are Haiku's `w`, Flax's `kernel`, and Equinox's `weight`, `weight_ih` and
     `weight_hh` matrices. Biases, norms' scales and embeddings are False, stacked or
     not.
+
+    Returns:
+      A tree of bools like `params`.
 
     Examples:
       >>> surgery.weight_mask({"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)})

@@ -28,17 +28,20 @@ def cagrad(num_tasks: NumTasks, *, c: arguments.Scalar = 0.4) -> lift.Aggregator
     """CAGrad: the update near the mean that does the most for the worst-off task.
 
     With g0 the mean gradient, `d` maximises `min_i g_i . d` over the ball
-    `|d - g0| <= c |g0|`. Identical gradients g give `(1 + c) g`: the authors' code
-    divides by `1 + c` or `1 + c^2` in places, and this doesn't. Where many points of
-    the ball are equally good, as with a zero row or opposite rows, `d` is the one
-    closest to g0.
+    `|d - g0| <= c |g0|`. The authors' code divides by `1 + c` or `1 + c^2` in places,
+    and this doesn't. Where many points of the ball are equally good, as with a zero row
+    or opposite rows, `d` is the one closest to g0.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
       c: The ball's radius as a fraction of `|g0|`. 0 gives the mean.
 
+    Returns:
+      An aggregator. If every row is g, its update is `(1 + c) g`.
+
     References:
       Liu et al., Conflict-Averse Gradient Descent for Multi-task Learning, 2021.
+      https://arxiv.org/abs/2110.14048
     """
     arguments.number("c", c, minimum=0)
     return lift.stateless(num_tasks, functools.partial(_weigh, c=c))

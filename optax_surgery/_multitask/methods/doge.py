@@ -21,10 +21,10 @@ def doge(
     """DoGE: moves weight to the domains whose gradients help the others, or a target.
 
     Each step sets `w = softmax(log w + step_size * x)`, with `x_i = g_i . sum_j g_j`,
-    and combines the rows with the new w. Identical gradients g give g.
-    `mean_task_weights` in the state, the mean of w over all steps, is the mixture for a
-    second run. A masked domain keeps its share. The authors' code also leaves out
-    `g_i . g_i`, divides x by the mean norm and clips it; this does none of those.
+    and combines the rows with the new w. `mean_task_weights` in the state, the mean of
+    w over all steps, is the mixture for a second run. A masked domain keeps its share.
+    The authors' code also leaves out `g_i . g_i`, divides x by the mean norm and clips
+    it; this does none of those.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
@@ -33,9 +33,12 @@ def doge(
       target: A key of that dict, or else a row. Then `x_i = g_i . g_target`, and the
         target itself has weight 0. While it is masked, the weights stay as they are.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
       Fan, Pagliardini and Jaggi, DoGE: Domain Reweighting with Generalization
-      Estimation, 2024.
+      Estimation, 2024. https://arxiv.org/abs/2310.15393
     """
     task_set = TaskSet.of(num_tasks)
     arguments.number("step_size", step_size, minimum=0)

@@ -20,15 +20,19 @@ def upgrad(
     """UPGrad: moves each gradient just enough to conflict with no task, then averages.
 
     With P the projection on the cone `{x : g_j . x >= 0 for all j}`,
-    `d = sum_i p_i P(g_i)` conflicts with no task. Identical gradients g give g. TorchJD
-    adds a ridge and skips the projection for small gradients; this does neither.
+    `d = sum_i p_i P(g_i)` conflicts with no task. TorchJD adds a ridge and skips the
+    projection for small gradients; this does neither.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
       preference: Non-negative weights p, used as given. The default is the mean.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
       Quinton and Rey, Jacobian Descent for Multi-Objective Optimization, 2024.
+      https://arxiv.org/abs/2406.16232
     """
     return lift.with_preference(num_tasks, _project_each, preference)
 
@@ -50,15 +54,19 @@ def dualproj(
     """DualProj: the update nearest to the mean gradient that conflicts with no task.
 
     With P the projection on the cone `{x : g_j . x >= 0 for all j}`,
-    `d = P(sum_i p_i g_i)` conflicts with no task. Identical gradients g give g. TorchJD
-    adds a ridge and skips the projection for small gradients; this does neither.
+    `d = P(sum_i p_i g_i)` conflicts with no task. TorchJD adds a ridge and skips the
+    projection for small gradients; this does neither.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
       preference: Non-negative weights p, used as given. The default is the mean.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
       Lopez-Paz and Ranzato, Gradient Episodic Memory for Continual Learning, 2017.
+      https://arxiv.org/abs/1706.08840
     """
     return lift.with_preference(num_tasks, _project_sum, preference)
 

@@ -17,14 +17,16 @@ def equal_norms(
 ) -> lift.Aggregator:
     """Norm balancing: brings every row to the mean of the rows' norms, and sums.
 
-    `w_i = mean(n) / n_i`, and 0 for a zero row. Identical gradients g give
-    `num_tasks * g`. This is jaxpi's `grad_norm`, the usual weighting for
-    physics-informed networks, and isn't GradNorm.
+    `w_i = mean(n) / n_i`, and 0 for a zero row. This is jaxpi's `grad_norm`, the usual
+    weighting for physics-informed networks, and isn't GradNorm.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
-      preference: Non-negative numbers q, rescaled to a mean of 1 over the live tasks.
-        Row i is then brought to `q_i` times the mean norm.
+      preference: Non-negative numbers q, rescaled to a mean of 1 over the unmasked
+        tasks. Row i is then brought to `q_i` times the mean norm.
+
+    Returns:
+      An aggregator. If every row is g, its update is `num_tasks * g`.
 
     Examples:
       >>> tx, grads = surgery.equal_norms(2), jnp.array([[3.0, 0.0], [0.0, 1.0]])
@@ -33,6 +35,7 @@ def equal_norms(
 
     References:
       Wang et al., An Expert's Guide to Training Physics-informed Neural Networks, 2023.
+      https://arxiv.org/abs/2308.08468
     """
     task_set, preference = preferences.read(num_tasks, preference)
     return lift.stateless(task_set, functools.partial(_weigh, preference=preference))

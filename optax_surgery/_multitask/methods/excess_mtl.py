@@ -42,8 +42,8 @@ def excess_mtl(
 
     A task's risk is `r = sum(g^2 / sqrt(Q))` over coordinates, where Q sums its squared
     gradients so far. Each step sets `w = softmax(log w + step_size * r / b)` for a
-    baseline b, so identical gradients g give g. The state is as large as the stacked
-    gradients. Unlike TorchJD's, it has no epsilon, and the first step divides by b too.
+    baseline b. The state is as large as the stacked gradients. Unlike TorchJD's, it has
+    no epsilon, and the first step divides by b too.
 
     Nothing pulls the weights back, so noise in b adds up. With the defaults, like tasks
     end with nearly all weight on one, within a thousand steps. For long runs, try
@@ -56,8 +56,12 @@ def excess_mtl(
         over them. With 0, b is the first risk.
       all_boxes: As for `multi_steps`.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
       He et al., Robust Multi-Task Learning with Excess Risks, 2024.
+      https://arxiv.org/abs/2402.02009
     """
     task_set = TaskSet.of(num_tasks)
     count = task_set.count

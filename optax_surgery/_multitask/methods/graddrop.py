@@ -27,17 +27,19 @@ def graddrop(
     """GradDrop: keeps each coordinate's positive entries or its negative, at random.
 
     The positive ones are kept with probability `(1 + sum_i g_i / sum_i |g_i|) / 2`, and
-    the kept entries are summed: identical gradients g give `num_tasks * g`. The paper
-    applies it to the shared features, as `feature_surgery` does, and pools the signs
-    over the batch, which this doesn't.
+    the kept entries are summed. The paper applies it to the shared features, as
+    `feature_surgery` does, and pools the signs over the batch, which this doesn't.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
       leak: The fraction of a dropped entry that gets through, for all tasks or each.
       key: An int or a JAX key.
 
+    Returns:
+      An aggregator. If every row is g, its update is `num_tasks * g`.
+
     References:
-      Chen et al., Just Pick a Sign, 2020.
+      Chen et al., Just Pick a Sign, 2020. https://arxiv.org/abs/2010.06808
     """
     task_set = TaskSet.of(num_tasks, leak=leak)
     count = task_set.count

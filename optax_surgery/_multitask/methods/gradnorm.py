@@ -35,12 +35,12 @@ def gradnorm(
     Algorithm 1 of the paper: combine the rows with w, then descend
     `sum_i |w_i n_i - mean(w n) r_i ** alpha|` in w and rescale w to its former sum. n
     are the norms, and r is each loss over its first value, relative to the mean of
-    those ratios. Identical gradients g give `num_tasks * g`.
+    those ratios.
 
     The paper takes n on the last shared layer and steps w with Adam. Here n covers
     every leaf given, and the step is plain descent with n in units of its mean. A step
-    at most halves a weight. Where n is over twice w it stops at the target, and where n
-    is under a tenth of w it is as large as for a tenth.
+    at most halves a weight. If n is over twice w, the step stops at its target. If n is
+    under a tenth of w, the step is sized as if n were that tenth.
 
     A loss that isn't positive and finite has no ratio, and its r counts as 1. A zero
     row's weight stays as it is.
@@ -51,8 +51,11 @@ def gradnorm(
       learning_rate: The step size for the weights.
       initial_weights: Positive weights to start from, in place of 1. Their sum is kept.
 
+    Returns:
+      An aggregator. If every row is g, its update is `num_tasks * g`.
+
     References:
-      Chen et al., GradNorm, 2018.
+      Chen et al., GradNorm, 2018. https://arxiv.org/abs/1711.02257
     """
     task_set = TaskSet.of(num_tasks, initial_weights=initial_weights)
     count = task_set.count

@@ -31,17 +31,20 @@ def gradvac(
 
     Each task's gradient visits the others in a random order. Where its cosine with one
     is under the pair's target, it takes on enough of that one to meet the target. The
-    results are summed: identical gradients g give `num_tasks * g`, and the first step
-    is `pcgrad`'s sum. The targets cover all parameters; use `per_leaf` for the paper's
-    targets by layer. A gradient grows by at most a factor of 1e6.
+    results are summed, so the first step is `pcgrad`'s sum. The targets cover all
+    parameters; use `per_leaf` for the paper's targets by layer. A gradient grows by at
+    most a factor of 1e6.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
       beta: The weight of the newest cosine in the running average.
       key: An int or a JAX key, for the orders.
 
+    Returns:
+      An aggregator. If every row is g, its update is `num_tasks * g`.
+
     References:
-      Wang et al., Gradient Vaccine, 2021.
+      Wang et al., Gradient Vaccine, 2021. https://arxiv.org/abs/2010.05874
     """
     arguments.number("beta", beta, minimum=0, maximum=1)
     prng.check(key)

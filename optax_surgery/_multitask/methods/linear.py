@@ -25,6 +25,9 @@ class RandomWeightsState(NamedTuple):
 def average(num_tasks: NumTasks) -> lift.Aggregator:
     """The mean of the rows: the baseline for every other method.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     Examples:
       >>> tx, grads = surgery.average(2), jnp.array([[1.0, 0.0], [-1.0, 1.0]])
       >>> tx.update(grads, tx.init(grads[0]))[0].tolist()
@@ -39,6 +42,9 @@ def weighted_sum(
     """The sum of `weights[i]` times row i; by default the plain sum.
 
     The weights aren't renormalised when `row_mask` leaves tasks out.
+
+    Returns:
+      An aggregator. If every row is g, its update is `sum(weights) * g`.
     """
     task_set = TaskSet.of(num_tasks, limited=False, weights=weights)
     if weights is None:
@@ -49,11 +55,15 @@ def weighted_sum(
 def random_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> lift.Aggregator:
     """Random gradient weighting: a weighted mean of the rows, drawn at each step.
 
-    The weights are `softmax(z)`, with z standard normal. Identical gradients g give g.
-    `random_loss_weights` does the same in one backward pass.
+    The weights are `softmax(z)`, with z standard normal. `random_loss_weights` does the
+    same in one backward pass.
+
+    Returns:
+      An aggregator. If every row is g, its update is g.
 
     References:
       Lin et al., Reasonable Effectiveness of Random Weighting, 2022.
+      https://arxiv.org/abs/2111.10603
     """
     task_set = TaskSet.of(num_tasks)
     count = task_set.count

@@ -15,9 +15,9 @@ def mgda(num_tasks: NumTasks, *, normalize: bool = False) -> lift.Aggregator:
     """MGDA: the shortest weighted mean of the gradients, which harms no task.
 
     It conflicts with no task: `g_i . d >= |d|^2`. It is never longer than the shortest
-    gradient, so one zero row gives a zero update; mask a task that is absent. Identical
-    gradients g give g. The problem is solved exactly, where Sener and Koltun's code
-    stops its Frank-Wolfe steps early.
+    gradient, so one zero row gives a zero update; mask a task that is absent. The
+    problem is solved exactly, where Sener and Koltun's code stops its Frank-Wolfe steps
+    early.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
@@ -25,9 +25,15 @@ def mgda(num_tasks: NumTasks, *, normalize: bool = False) -> lift.Aggregator:
         shortest gradient isn't favoured. The update is then at most 1 long, and doesn't
         change when a row is rescaled. A zero row still gives a zero update.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
       Desideri, Multiple-gradient descent algorithm (MGDA), 2012.
+      https://doi.org/10.1016/j.crma.2012.03.014
+
       Sener and Koltun, Multi-Task Learning as Multi-Objective Optimization, 2018.
+      https://arxiv.org/abs/1810.04650
     """
     if not isinstance(normalize, bool | np.bool_):
         raise TypeError(f"normalize must be True or False, got {normalize!r}.")

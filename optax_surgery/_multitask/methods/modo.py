@@ -26,8 +26,7 @@ def modo(
     It takes one step towards `mgda`'s weights at each call. With J1 the rows and J2
     `other_grads`, the same tasks' rows from an independent batch, w steps by
     `-step_size * (J1 J2' w + penalty * w)` and is projected on the simplex. The update
-    is the mean of `J1' w` and `J2' w`, where the paper uses a third batch. Identical
-    gradients g give g.
+    is the mean of `J1' w` and `J2' w`, where the paper uses a third batch.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
@@ -35,8 +34,12 @@ def modo(
         gradients' scale changes.
       penalty: Draws the weights towards the mean's.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
       Chen et al., Three-Way Trade-Off in Multi-Objective Learning, 2023.
+      https://arxiv.org/abs/2305.20057
     """
     arguments.number("step_size", step_size, minimum=0)
     arguments.number("penalty", penalty, minimum=0)

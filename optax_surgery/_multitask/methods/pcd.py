@@ -47,9 +47,13 @@ def pcd(
       beta: The decay of the running mean of squared norms.
       primary: A key of that dict, or else the index of a row.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
-      Not All Objectives Are Born Equal: Priority-Constrained Descent for Hierarchical
-      Multi-Objective Optimization, 2026.
+      Varam and AlHajri, Not All Objectives Are Born Equal: Priority-Constrained Descent
+      for Hierarchical Multi-Objective Optimization, 2026.
+      https://arxiv.org/abs/2606.29521
     """
     task_set = TaskSet.of(num_tasks)
     count = task_set.count

@@ -27,13 +27,16 @@ def pcgrad(
 
     Algorithm 1 of the paper: start from `v = g_i`, visit the other tasks in a random
     order, and set `v -= min(v . g_j, 0) g_j / |g_j|^2`. Each task gets a fresh order at
-    each step, where the authors' code shuffles once for all. Identical gradients g give
-    g, or `num_tasks * g` when summed, as in the paper.
+    each step, where the authors' code shuffles once for all. The paper sums the
+    results.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
       reduction: `"mean"` or `"sum"` of the projected gradients.
       key: An int or a JAX key, for the orders.
+
+    Returns:
+      An aggregator. If every row is g, its update is g, or `num_tasks * g` if summed.
 
     Examples:
       >>> tx, grads = surgery.pcgrad(2), jnp.array([[1.0, 0.0], [-1.0, 1.0]])
@@ -43,6 +46,7 @@ def pcgrad(
 
     References:
       Yu et al., Gradient Surgery for Multi-Task Learning, 2020.
+      https://arxiv.org/abs/2001.06782
     """
     arguments.choice("reduction", reduction, ("mean", "sum"))
     prng.check(key)
@@ -77,17 +81,19 @@ def ppcgrad(
 ) -> lift.Aggregator:
     """Parallel PCGrad: makes all projections at once, against the original gradients.
 
-    `w_j = 1 - sum_i min(g_i . g_j, 0) / |g_j|^2`. It has no order and no chance in it,
-    equals `pcgrad` for two tasks, and may over-correct for more. Identical gradients g
-    give g, or `num_tasks * g` when summed.
+    `w_j = 1 - sum_i min(g_i . g_j, 0) / |g_j|^2`. It is deterministic, equals `pcgrad`
+    for two tasks, and may over-correct for more. This variant is NoteDance's.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
       reduction: `"mean"` or `"sum"` of the projected gradients.
 
+    Returns:
+      An aggregator. If every row is g, its update is g, or `num_tasks * g` if summed.
+
     References:
-      Yu et al., Gradient Surgery for Multi-Task Learning, 2020. This variant is
-      NoteDance's.
+      Yu et al., Gradient Surgery for Multi-Task Learning, 2020.
+      https://arxiv.org/abs/2001.06782
     """
     arguments.choice("reduction", reduction, ("mean", "sum"))
     weigh = functools.partial(_project_at_once, reduction=reduction)

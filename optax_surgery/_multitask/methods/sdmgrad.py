@@ -36,8 +36,8 @@ def sdmgrad(
     A is `J1 J2'` over the squared mean of the roots of its diagonal. Each call takes
     `iterations` projected steps with momentum on `A (w + pull * p)`, from the last w.
     The weights `(w + pull * p) / (1 + pull)` are applied as in `modo`, where the paper
-    uses a third batch. Identical gradients g give g. If no task's two rows have a
-    positive product, w stays as it is. A takes a pass over both batches for each task.
+    uses a third batch. If no task's two rows have a positive product, w stays as it is.
+    A takes a pass over both batches for each task.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
@@ -48,8 +48,12 @@ def sdmgrad(
       momentum: Of the inner steps. It starts from 0 at each call.
       iterations: How many inner steps to take.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
       Xiao, Ban and Ji, Direction-oriented Multi-objective Learning, 2023.
+      https://arxiv.org/abs/2305.18409
     """
     task_set = TaskSet.of(num_tasks, preference=preference)
     if preference is not None:

@@ -18,18 +18,22 @@ from optax_surgery._rows.stored import StoredRows
 
 
 def trimmed_mean(num_tasks: NumTasks, *, trim: int) -> lift.Aggregator:
-    """Trimmed mean: averages each coordinate but for `trim` entries at either end.
+    """Trimmed mean: averages each coordinate, without `trim` entries at each end.
 
-    Identical gradients g give g. A NaN counts as the greatest entry, so up to `trim` of
-    them are outvoted. `trim` is a count, where the paper has a fraction, and shrinks to
-    fit when `row_mask` leaves few rows.
+    A NaN counts as the greatest entry, so up to `trim` of them are outvoted. `trim` is
+    a count, where the paper has a fraction, and shrinks to fit when `row_mask` leaves
+    few rows.
 
     Args:
       num_tasks: The number of rows, more than `2 * trim`.
       trim: How many entries to drop at each end.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
       Yin et al., Byzantine-Robust Distributed Learning, 2018.
+      https://arxiv.org/abs/1803.01498
     """
     task_set = TaskSet.of(num_tasks)
     count = task_set.count

@@ -30,6 +30,9 @@ def weight_by_gram(
     `row_mask` is always an array, and `fn` should leave a masked task's memory as it
     was. A new memory is discarded if it brings in a NaN or infinity, or a row held one.
 
+    Returns:
+      An aggregator, which takes masks and every kind of rows as the others do.
+
     Examples:
       >>> unit_rows = lambda stats: 1 / jnp.where(stats.norms > 0, stats.norms, 1)
       >>> tx = surgery.weight_by_gram(2, unit_rows)

@@ -57,6 +57,9 @@ def amortized(
       decay: The weight of the past in the average. The first matrix is taken whole.
       sketch_size: As for `gradient_balancer`.
 
+    Returns:
+      An aggregator, whose diagnostics are those of the running average.
+
     Examples:
       >>> tx = surgery.amortized(surgery.mgda(2), every_k=10)
       >>> _, state = tx.update(jnp.eye(2), tx.init(jnp.zeros(2)))

@@ -27,8 +27,7 @@ def crmogm(
     """CR-MOGM: combines the rows with a running average of a method's weights.
 
     `w_t = alpha w_(t-1) + (1 - alpha) v_t`, starting at the first v, which damps the
-    noise that small batches put in v. Identical gradients give what `aggregator` gives.
-    `task_weights` in the state are the smoothed ones.
+    noise that small batches put in v. Identical rows give what `aggregator` gives.
 
     Args:
       aggregator: One that weights whole rows, such as `mgda(3)`. `shared_only` and
@@ -36,9 +35,13 @@ def crmogm(
       alpha: The weight of the past. The paper raises it over training; for that, use
         `optax.inject_hyperparams`.
 
+    Returns:
+      An aggregator, whose state holds the smoothed `task_weights`.
+
     References:
       Zhou et al., On the Convergence of Stochastic Multi-Objective Gradient
       Manipulation and Beyond, 2022.
+      https://proceedings.neurips.cc/paper_files/paper/2022/file/f91bd64a3620aad8e70a27ad9cb3ca57-Paper-Conference.pdf
     """
     inner = arguments.transformation("aggregator", aggregator)
     alpha = arguments.decay_rate("alpha", alpha, maximum=1)

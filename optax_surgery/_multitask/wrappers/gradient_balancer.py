@@ -63,9 +63,10 @@ def gradient_balancer(
 
     Returns:
       `init() -> state`; `measure(state, grads, **extra_args) -> state`, for stacked
-      gradients and what an aggregator's `update` takes; and `loss(state, losses, *,
-      row_mask=None)`, the live tasks' weighted mean. For a trainer that takes a weight
-      for each example, use `example_weights` in place of `loss`.
+      gradients and what an aggregator's `update` takes; and
+      `loss(state, losses, *, row_mask=None)`, the unmasked tasks' weighted mean. For a
+      trainer that takes a weight for each example, use `example_weights` in place of
+      `loss`.
 
     Examples:
       >>> balancer = surgery.gradient_balancer(surgery.equal_norms(2))

@@ -23,14 +23,17 @@ def measure_on(aggregator: lift.Aggregator, leaves: Selection) -> lift.Aggregato
     """Takes the weights from the Gram matrix of some leaves, and applies them to all.
 
     That is GradNorm's "last shared layer". On lazy rows, measuring goes back no further
-    than those leaves. The state is the aggregator's own, and its diagnostics and
-    guarantee are of those leaves alone.
+    than those leaves. The aggregator's diagnostics and guarantee cover those leaves
+    alone.
 
     Args:
       aggregator: One that gets its weights from the Gram matrix, or `amortized` of one.
         `shared_only` goes around `measure_on`.
       leaves: A tree of bools shaped like `params`, a prefix of one, or a function from
         `params` to either.
+
+    Returns:
+      An aggregator, with the same state as `aggregator`.
 
     Examples:
       >>> grads = {"last": jnp.eye(2), "first": jnp.array([8.0, 0.0])}

@@ -53,6 +53,9 @@ def multi_steps(
       all_boxes: Keep every kind of linen box in the state, as those of
         `nnx.bridge.to_linen`, and not only `Partitioned` ones.
 
+    Returns:
+      An optimizer that takes stacked gradients, to use in place of `tx`.
+
     Examples:
       >>> tx = surgery.multi_steps(surgery.pcgrad(2, reduction="sum"), 2, every_k=2)
       >>> state = tx.init(jnp.zeros(2))

@@ -30,8 +30,7 @@ def per_leaf(
 ) -> lift.Aggregator:
     """Runs `aggregator` on each leaf alone, with a state and a random key of its own.
 
-    The state is the aggregator's, with a tree shaped like `params` in place of each
-    array. So `optax.tree.get(state, "task_cosines")` shows the conflict in each leaf.
+    `optax.tree.get(state, "task_cosines")` shows the conflict in each leaf.
 
     Args:
       aggregator: Sees one leaf, or one layer, at a time.
@@ -39,6 +38,10 @@ def per_leaf(
         treated as a leaf: an int, a tree or prefix with None for leaves that aren't
         stacked, or a function from `params` to either. Such a leaf's diagnostics have
         the layers along a new first axis.
+
+    Returns:
+      An aggregator. Its state is `aggregator`'s, with a tree like `params` in place of
+      each array.
 
     Examples:
       >>> grads = {"a": jnp.array([1.0, -1.0]), "b": jnp.array([1.0, 1.0])}

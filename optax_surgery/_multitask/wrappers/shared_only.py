@@ -36,6 +36,9 @@ def shared_only(
       shared: A tree of bools shaped like `params`, a prefix of one, or a function from
         `params` to either. `shared_mask` can find it.
 
+    Returns:
+      An aggregator for the whole tree.
+
     Examples:
       >>> params = {"trunk": jnp.zeros(()), "head": jnp.zeros(())}
       >>> grads = {"trunk": jnp.array([1.0, -1.0]), "head": jnp.array([1.0, 0.0])}

@@ -53,7 +53,7 @@ def cosine_matrix(
       ax: The Axes to draw on.
 
     Returns:
-      The Axes that it drew on: `ax`, or those of a new figure.
+      `ax`, or else the Axes of a new figure.
     """
     survey = source if isinstance(source, Survey) else None
     if survey and task_names is None:
@@ -110,7 +110,7 @@ def layer_conflict(opt_state: PyTree, *, ax: Axes | None = None) -> Axes:
     conflict. A task with no gradient in a leaf, such as another's head, is left out.
 
     Returns:
-      The Axes that it drew on: `ax`, or those of a new figure.
+      `ax`, or else the Axes of a new figure.
     """
     by_leaf = _field(opt_state, "task_cosines", "per_leaf of a Gram-based aggregator")
     if () in by_leaf:
@@ -149,7 +149,7 @@ def task_weights(
       ax: The Axes to draw on.
 
     Returns:
-      The Axes that it drew on: `ax`, or those of a new figure.
+      `ax`, or else the Axes of a new figure.
     """
     return _over_time(ax, *_series(history, "task_weights", steps), "weight", log=False)
 
@@ -158,7 +158,7 @@ def task_norms(history: _History, *, steps: Any = None, ax: Axes | None = None) 
     """Like `task_weights`, for the gradients' norms, on a log scale. Zeros are gaps.
 
     Returns:
-      The Axes that it drew on: `ax`, or those of a new figure.
+      `ax`, or else the Axes of a new figure.
     """
     series = _series(history, "task_norms", steps)
     return _over_time(ax, *series, "gradient norm", log=True)
@@ -172,7 +172,7 @@ def task_mixture(
     Up to ten tasks are stacked bands. More are a heat map on a log scale.
 
     Returns:
-      The Axes that it drew on: `ax`, or those of a new figure.
+      `ax`, or else the Axes of a new figure.
     """
     if not isinstance(sampler, TaskSampler):
         raise TypeError(
@@ -202,7 +202,7 @@ def graft_ratios(opt_state: PyTree, *, ax: Axes | None = None) -> Axes:
     """By how much `graft` last stretched the direction's step in each leaf or layer.
 
     Returns:
-      The Axes that it drew on: `ax`, or those of a new figure.
+      `ax`, or else the Axes of a new figure.
     """
     norms = (
         _field(opt_state, f"{x}_norms", "graft") for x in ("magnitude", "direction")

@@ -41,9 +41,9 @@ def task_means(
       weights: Shaped like `losses`: a mask, counts or floats. By default 1.
 
     Returns:
-      `(means, row_counts)`, each `[tasks]`: the weighted means, in at least float32,
-      and the total weights. Both are 0 for an absent task. A function that returns this
-      pair can go into `value_and_task_grads` with `has_aux=True`.
+      `(means, row_counts)`, each `[tasks]`. They are the weighted means, in at least
+      float32, and the total weights. Both are 0 for an absent task. A function that
+      returns this pair can go into `value_and_task_grads` with `has_aux=True`.
 
     Examples:
       >>> losses, ids = jnp.array([1.0, 5.0, 3.0, jnp.nan]), jnp.array([0, 2, 0, -1])

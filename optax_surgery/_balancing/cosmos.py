@@ -27,7 +27,7 @@ def cosmos(
       preference: Non-negative weights, used as given. The default is the mean.
 
     Returns:
-      A `LossBalancer`: the functions `init`, `loss` and `update`.
+      A `LossBalancer`, with the functions `init`, `loss` and `update`.
 
     References:
       Ruchte and Grabocka, Scalable Pareto Front Approximation for Deep Multi-Objective

@@ -41,7 +41,7 @@ def dwa(
       temperature: Larger values keep the weights closer to 1.
 
     Returns:
-      A `LossBalancer`: the functions `init`, `loss` and `update`.
+      A `LossBalancer`, with the functions `init`, `loss` and `update`.
 
     References:
       Liu, Johns and Davison, End-to-End Multi-Task Learning with Attention, 2019.

@@ -41,7 +41,7 @@ def uncertainty_weighting(
       initial_log_variances: One number, or one for each task. LibMTL uses -0.5.
 
     Returns:
-      A `LossBalancer`: the functions `init`, `loss` and `update`.
+      A `LossBalancer`, with the functions `init`, `loss` and `update`.
 
     References:
       Kendall, Gal and Cipolla, Multi-Task Learning Using Uncertainty to Weigh Losses
@@ -69,7 +69,7 @@ def imtl_l(
       initial_log_scales: One number, or one for each task.
 
     Returns:
-      A `LossBalancer`: the functions `init`, `loss` and `update`.
+      A `LossBalancer`, with the functions `init`, `loss` and `update`.
 
     References:
       Liu et al., Towards Impartial Multi-task Learning, 2021.

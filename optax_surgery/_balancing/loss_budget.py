@@ -63,7 +63,7 @@ def loss_budget(
         loss is twice its budget. Lower it if that loss swings slowly.
 
     Returns:
-      A `LossBalancer`: the functions `init`, `loss` and `update`.
+      A `LossBalancer`, with the functions `init`, `loss` and `update`.
 
     Examples:
       >>> balancer = surgery.loss_budget(2, budgets={"fit": jnp.inf, "size": 1.0})

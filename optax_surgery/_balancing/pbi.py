@@ -29,7 +29,7 @@ def pbi(
       ideal_losses: Where the ray starts: one number, or one for each task.
 
     Returns:
-      A `LossBalancer`: the functions `init`, `loss` and `update`.
+      A `LossBalancer`, with the functions `init`, `loss` and `update`.
 
     References:
       Zhang and Li, MOEA/D: A Multiobjective Evolutionary Algorithm Based on

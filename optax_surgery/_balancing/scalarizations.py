@@ -26,7 +26,7 @@ def random_loss_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> LossBalanc
     The weights are `softmax(z)`, where `update` draws a standard normal z.
 
     Returns:
-      A `LossBalancer`: the functions `init`, `loss` and `update`.
+      A `LossBalancer`, with the functions `init`, `loss` and `update`.
 
     References:
       Lin et al., Reasonable Effectiveness of Random Weighting, 2022.
@@ -67,7 +67,7 @@ def smooth_tchebycheff(
       ideal_losses: The point to measure from: one number, or one for each task.
 
     Returns:
-      A `LossBalancer`: the functions `init`, `loss` and `update`.
+      A `LossBalancer`, with the functions `init`, `loss` and `update`.
 
     Examples:
       >>> balancer = surgery.smooth_tchebycheff(2, mu=0.01)
@@ -109,7 +109,7 @@ def geometric_mean(num_tasks: NumTasks) -> LossBalancer:
     a negative loss is an error.
 
     Returns:
-      A `LossBalancer`: the functions `init`, `loss` and `update`.
+      A `LossBalancer`, with the functions `init`, `loss` and `update`.
 
     References:
       Chennupati et al., MultiNet++, 2019. https://arxiv.org/abs/1904.08492

@@ -60,7 +60,7 @@ class TaskSampler:
         return refine(tasks, self(step), draws, folded)
 
     def schedule(self, num_steps: int) -> jax.Array:
-        """A task index for each step, with no chance in it. Computed on the host.
+        """A task index for each step, chosen deterministically, on the host.
 
         At every step, each task's count so far is within 1 of its expectation.
         """
@@ -71,7 +71,7 @@ class TaskSampler:
     def selection(self, num_steps: int, batch_size: int) -> Selection:
         """The task of every example in a run, and its index within that task.
 
-        There is no chance in it. After every batch, each task's total is within 2 of
+        It is deterministic. After every batch, each task's total is within 2 of
         its expectation, and a task's indices run 0, 1, 2, ... Grain's
         `MapDataset.select_from_datasets` takes it. It is worked out on the host.
         """

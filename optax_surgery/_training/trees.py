@@ -46,7 +46,7 @@ def grad_accumulate(grad: PyTree, accum: PyTree, weight: arguments.Scalar) -> Py
     `accum` may be None, for the first minibatch.
 
     Returns:
-      The new total: `accum + weight * grad_sum_minibatch(grad)`, in at least float32.
+      `accum + weight * grad_sum_minibatch(grad)`, in at least float32.
 
     Examples:
       >>> total = surgery.grad_accumulate(jnp.ones((3, 2)), None, 0.5)

@@ -8,11 +8,11 @@ from typing import Any, ParamSpec, cast, overload
 import jax
 import jax.numpy as jnp
 
-from optax_surgery._autodiff import mapping, passes, vmapping, with_modules
+from optax_surgery._autodiff import factoring, mapping, passes, vmapping, with_modules
 from optax_surgery._core import arguments, meshes
-from optax_surgery._core.chunks import map_each, map_rows
+from optax_surgery._core.chunks import map_each
 from optax_surgery._core.paths import PyTree, Vector, describe
-from optax_surgery._jaxpr import layout, outer_products
+from optax_surgery._jaxpr import layout
 
 Function = Callable[..., Any]
 Functions = Function | Sequence[Function] | Mapping[Any, Function]
@@ -87,7 +87,8 @@ def value_and_task_grads(
             )
         else:
             _, (grads,) = layout.in_order(
-                lambda: (None, mapping.pull_back_each(pullback, losses, chunk_size))
+                lambda: (None, mapping.pull_back_each(pullback, losses, chunk_size)),
+                varied,
             )
         return ((losses, aux) if has_aux else losses), grads
 
@@ -193,9 +194,8 @@ def _factored_rows(
     loss_of: passes.RowLoss, params: PyTree, data: Vector, chunk_size: int | None
 ) -> Any:
     params = _vary_with_rows(loss_of, mapping.free_row_axes(params, data[0]), data)
-    over_rows = functools.partial(map_rows, chunk_size=chunk_size)
     value_and_grad = jax.value_and_grad(loss_of, has_aux=True)
-    return outer_products.map_grads(value_and_grad, params, data, over_rows)
+    return factoring.map_grads(value_and_grad, params, data, chunk_size)
 
 
 def _dense_rows(
@@ -203,7 +203,7 @@ def _dense_rows(
 ) -> Any:
     params = _vary_with_rows(loss_of, mapping.free_row_axes(params, data[0]), data)
     of_row = functools.partial(jax.value_and_grad(loss_of, has_aux=True), params)
-    return layout.in_order(lambda: map_each(of_row, data, chunk_size))
+    return layout.in_order(lambda: map_each(of_row, data, chunk_size), (params, data))
 
 
 def _vary_with_rows(loss_of: passes.RowLoss, params: PyTree, data: Vector) -> PyTree:

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from optax_surgery._core import arguments
 from optax_surgery._core.paths import PyTree
-from optax_surgery._jaxpr import graphs, inspection
+from optax_surgery._jaxpr import inspection
+from optax_surgery._jaxpr.replay import replay
 from optax_surgery._rows.lazy.weight_range import WeightRange
 
 Function = Callable[..., PyTree]
@@ -39,8 +40,8 @@ def keep(pullback: Function, losses: Any) -> Pullback:
     if not found or not found.outer_refs:
         return Pullback(pullback, pullback, weight_range, ())
     return Pullback(
-        graphs.replay(pullback, losses, shared=found.written_refs),
-        graphs.replay(pullback, losses),
+        replay(pullback, losses, shared=found.written_refs),
+        replay(pullback, losses),
         weight_range,
         _save(found),
     )
@@ -54,9 +55,7 @@ def save_refs(fn: Function) -> Saved:
 
 def fixed(fn: Function, saved: Saved, *args: PyTree) -> Function:
     """Traces the user's function now, under the settings that it was called with."""
-    return (
-        graphs.replay(fn, *args, saved=saved) if saved or arguments.is_tracing() else fn
-    )
+    return replay(fn, *args, saved=saved) if saved or arguments.is_tracing() else fn
 
 
 def _save(found: inspection.Contents) -> Saved:

@@ -15,16 +15,12 @@ from optax_surgery._core.arrays import take_rows
 from optax_surgery._core.chunks import map_each
 from optax_surgery._core.numerics import as_multiplier, real_dtype, widen
 from optax_surgery._core.paths import PyTree, Vector
-from optax_surgery._jaxpr import graphs, inspection
+from optax_surgery._jaxpr import inspection
 from optax_surgery._rows.lazy.leaf import Backward
 from optax_surgery._rows.lazy.weight_range import WeightRange
 
 # `loss_of(params, row) -> (loss, aux)`
 RowLoss = Callable[[PyTree, Vector], tuple[jax.Array, Any]]
-
-# Calls whose derivative can be mapped over the rows first and transposed afterwards.
-_LINEARIZABLE = {"jit", "scan", "custom_jvp_call", graphs.CHECKPOINT}
-_COMBINING = ("scatter", "reduce")  # their programs only say how to join two numbers
 
 
 def of_tasks(
@@ -168,10 +164,7 @@ def _can_share_forward_pass(loss_of: RowLoss, params: PyTree, data: Vector) -> b
     is_explicit = any(meshes.mesh_of(x).explicit_axes for x in arrays)
     if is_explicit or not arguments.is_tracing():
         return False
-    found = contents(loss_of, params, data)
-    if found.makes_refs or (found.outer_refs and graphs.CHECKPOINT in found.calls):
-        return False
-    return all(x.startswith(_COMBINING) for x in found.calls - _LINEARIZABLE)
+    return contents(loss_of, params, data).transposes_late
 
 
 def _with_one_forward_pass(

@@ -24,7 +24,8 @@ from optax_surgery._autodiff.differentiation import (
 )
 from optax_surgery._autodiff.mapping import cotangent, count_tasks
 from optax_surgery._core.paths import PyTree, refill
-from optax_surgery._jaxpr import graphs, inspection
+from optax_surgery._jaxpr import inspection
+from optax_surgery._jaxpr.replay import Detached, detach
 
 # The most numbers, in the parameters and what the backward pass keeps, to run with.
 _MOST_ENTRIES = 2**27
@@ -63,7 +64,7 @@ def shared_mask(
         return [with_aux(f, has_aux)(tree, *args)[0] for f in functions]
 
     data = [x for x in jax.tree.leaves(args) if isinstance(x, jax.Array | np.ndarray)]
-    program = graphs.detach(losses_of, leaves, data)
+    program = detach(losses_of, leaves, data)
     losses = jax.tree.map(lambda x: np.zeros(x.shape), program.outputs)
     is_one_array = isinstance(losses, np.ndarray)
     count = count_tasks(jnp.asarray(losses) if is_one_array else losses)
@@ -92,7 +93,7 @@ def shared_mask(
     return refill(params, flags.tolist())
 
 
-def _obstacle(program: graphs.Detached) -> str | None:
+def _obstacle(program: Detached) -> str | None:
     if not program.is_pure:
         return "has side effects or uses a mapped axis"
     held = jax.eval_shape(
@@ -108,7 +109,7 @@ def _obstacle(program: graphs.Detached) -> str | None:
 
 
 def _have_common_entries(
-    program: graphs.Detached, count: int, given_leaves: list[Any]
+    program: Detached, count: int, given_leaves: list[Any]
 ) -> tuple[np.ndarray, int]:
     """A flag for each leaf, and how many tasks had a say.
 

@@ -1,7 +1,7 @@
 """Answers questions about what a function holds and uses, from its jaxpr."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,16 +9,21 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from optax_surgery._core.paths import PyTree, refill
-from optax_surgery._jaxpr.graphs import Value, is_ref, trace
+from optax_surgery._jaxpr.graphs import Value, all_equations, equations_within, trace
+from optax_surgery._jaxpr.primitives import CHECKPOINT
+from optax_surgery._jaxpr.replay import is_ref
+
+# Calls whose derivative can be mapped over the rows first and transposed afterwards.
+_LINEARIZABLE = {"jit", "scan", "custom_jvp_call", CHECKPOINT}
+_COMBINING = ("scatter", "reduce")  # their programs only say how to join two numbers
 
 
 class Contents(NamedTuple):
     """What a function holds, at any depth.
 
     Attributes:
-      calls: The names of the operations that hold a program of their own, or bring
-        their own derivative, as a hijax primitive does.
-      makes_refs: Whether it makes mutable arrays.
+      transposes_late: Whether its derivative can be mapped over rows first, and
+        transposed afterwards. A backward rule of its own, or a ref, may forbid that.
       outer_refs: The mutable arrays that it uses and didn't make.
       written_refs: Those of them that it writes.
       floats: The floating-point dtypes that it computes with.
@@ -29,8 +34,7 @@ class Contents(NamedTuple):
       divides_length_1: Whether a constraint divides an axis of length 1 over devices.
     """
 
-    calls: set[str]
-    makes_refs: bool
+    transposes_late: bool
     outer_refs: list[Any]
     written_refs: list[Any]
     floats: set[jnp.dtype]
@@ -45,20 +49,23 @@ def contents(fn: Callable[..., PyTree], *args: PyTree) -> Contents:
         return {jnp.dtype(x) for x in dtypes if jnp.issubdtype(x, jnp.inexact)}
 
     def is_call(equation: core.JaxprEqn) -> bool:
+        """Whether it holds a program, or brings its own derivative."""
         if equation.primitive.name == "call_hi_primitive":
             return bool(floats(equation.outvars))
         return bool(list(core.jaxprs_in_params(equation.params)))
 
     closed = jax.make_jaxpr(fn)(*args)
-    equations = list(_equations(closed.jaxpr))
+    equations = list(all_equations(closed.jaxpr))
     refs = {v: x for v, x in zip(closed.jaxpr.constvars, closed.consts) if is_ref(x)}
     writes = (x for x in closed.effects if type(x).__name__ != "ReadEffect")
     written = {getattr(effect, "input", None) for effect in writes}
     names = {x.primitive.name for x in equations}
     dtypes = {str(getattr(v.aval, "dtype", "")) for x in equations for v in x.invars}
+    calls = {x.primitive.name for x in equations if is_call(x)}
     return Contents(
-        {x.primitive.name for x in equations if is_call(x)},
-        "new_ref" in names,
+        all(x.startswith(_COMBINING) for x in calls - _LINEARIZABLE)
+        and "new_ref" not in names
+        and not (refs and CHECKPOINT in calls),
         list(refs.values()),
         [ref for variable, ref in refs.items() if variable in written],
         floats(v for x in equations for v in x.outvars),
@@ -70,7 +77,9 @@ def contents(fn: Callable[..., PyTree], *args: PyTree) -> Contents:
 
 def array_types(fn: Callable[[], PyTree]) -> list[Any]:
     """Those of the floating-point arrays that `fn` makes, at any depth."""
-    made = (v.aval for x in _equations(jax.make_jaxpr(fn)().jaxpr) for v in x.outvars)
+    made = (
+        v.aval for x in all_equations(jax.make_jaxpr(fn)().jaxpr) for v in x.outvars
+    )
     return [x for x in made if jnp.issubdtype(getattr(x, "dtype", bool), jnp.inexact)]
 
 
@@ -105,22 +114,17 @@ def _divides_length_1(equation: core.JaxprEqn) -> bool:
     )
 
 
-def _equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
 def used_as_keys(fn: Callable[[list[Any]], PyTree], arrays: list[Any]) -> list[bool]:
     """Which of some uint32 `arrays` `fn` draws random numbers from."""
-    steps = trace(lambda *arrays: fn(list(arrays)), *arrays).steps
+    equations = trace(lambda *arrays: fn(list(arrays)), *arrays).equations
     keys: set[Value] = set()
-    for step in reversed(steps):
-        inner = itertools.chain(*map(_equations, core.jaxprs_in_params(step.options)))
-        names = {step.name, *(x.primitive.name for x in inner)}
-        if "random_wrap" in names or keys.intersection(step.outputs):
-            keys |= {x for x in step.inputs if getattr(x.aval, "dtype", 0) == "uint32"}
+    for equation in reversed(equations):
+        inner = equations_within(equation.params)
+        names = {equation.primitive.name, *(x.primitive.name for x in inner)}
+        if "random_wrap" in names or keys.intersection(equation.outputs):
+            keys |= {
+                x for x in equation.inputs if getattr(x.aval, "dtype", 0) == "uint32"
+            }
     return [any(key.per_row and key.array is x for key in keys) for x in arrays]
 
 

@@ -6,8 +6,8 @@ with those operations and the caller's reduction in its body, so nothing is stac
 what the reduction returns. The new body is treated in the same way, for nested scans.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,108 +15,69 @@ from jax import lax
 
 from optax_surgery._core.paths import PyTree
 from optax_surgery._jaxpr import graphs
-from optax_surgery._jaxpr.graphs import Step, Value
+from optax_surgery._jaxpr.graphs import Equation, Value
 from optax_surgery._jaxpr.layout import get_in_order
-from optax_surgery._jaxpr.slicing import SlicePlan, operand_axes
-from optax_surgery._rows.stored import Reduced
+from optax_surgery._jaxpr.origins import (
+    Origin,
+    Whole,
+    cut_into_layers,
+    find_origins,
+    is_layered,
+    why_whole,
+)
+from optax_surgery._jaxpr.slicing import SlicePlan
 
 # Where a part of a parameter starts, as for `lax.dynamic_slice`.
 Starts = Sequence[Any]
 # Gives anything else that it computes, and the rows of each leaf by its index.
 Program = Callable[[], tuple[PyTree, Mapping[int, jax.Array]]]
-Visit = Callable[[int, jax.Array, Starts], Reduced]
-
-
-class Origin(NamedTuple):
-    """Each part of a value along `axis` comes from one step of `scan`."""
-
-    scan: Step
-    axis: int
+# What is kept of some rows: a tree of small arrays, and one that ends in their axes.
+Kept = tuple[PyTree, Any]
+Visit = Callable[[int, jax.Array, Starts], Kept]
 
 
 def sweep(
-    program: Program, visit: Visit, starts: Mapping[int, Starts]
-) -> tuple[PyTree, dict[int, Reduced]]:
-    """`starts` says where the program's rows lie in each whole leaf."""
-    steps, (others, leaves) = graphs.trace(program)
-    origins = find_origins(steps)
+    program: Program,
+    visit: Visit,
+    starts: Mapping[int, Starts],
+    on_whole: Callable[[int, Whole], None] | None = None,
+) -> tuple[PyTree, dict[int, Kept]]:
+    """`starts` says where the program's rows lie in each whole leaf.
+
+    `on_whole` is told of each leaf whose rows are all made at once.
+    """
+    equations, (others, leaves), _ = graphs.trace(program)
+    origins = find_origins(equations)
+    for i, leaf in leaves.items():
+        if on_whole and (why := why_whole(leaf, origins)):
+            on_whole(i, why)
     hosts = {i: origins[x].scan for i, x in leaves.items() if is_layered(x, origins)}
-    whole: dict[Step | None, list[int]] = {}
+    whole: dict[Equation | None, list[int]] = {}
     for i in sorted(leaves.keys() - hosts.keys()):
-        whole.setdefault(leaves[i].step, []).append(i)
+        whole.setdefault(leaves[i].equation, []).append(i)
 
-    reduced: dict[int, Reduced] = {}
-    for step in [None, *steps]:
-        if step and step.name == "scan":
-            hosted = {i: leaves[i] for i, host in hosts.items() if host is step}
-            reduced |= _rebuild(step, hosted, origins, visit, starts)
-        if step and step.has_effects and not step.has_run:
-            step.run()
-        for i in whole.get(step, ()):
+    kept: dict[int, Kept] = {}
+    for equation in [None, *equations]:
+        if equation and equation.operation == "scan":
+            hosted = {i: leaves[i] for i, host in hosts.items() if host is equation}
+            kept |= _rebuild(equation, hosted, origins, visit, starts)
+        if equation and equation.has_effects and not equation.has_run:
+            equation.run()
+        for i in whole.get(equation, ()):
             summary, part = visit(i, jnp.asarray(get_in_order(leaves[i])), starts[i])
-            reduced[i] = Reduced(jax.tree.map(lambda x: x[None], summary), part)
+            kept[i] = jax.tree.map(lambda x: x[None], summary), part
     graphs.compute(jax.tree.leaves(others))
-    return jax.tree.map(Value.get, others), reduced
-
-
-def is_layered(leaf: Value, origins: Mapping[Value, Origin]) -> bool:
-    # A scan along axis 0 is over chunks of rows.
-    return leaf in origins and origins[leaf].axis > 0 and leaf.aval.size > 0
-
-
-def find_origins(steps: list[Step]) -> dict[Value, Origin]:
-    origins: dict[Value, Origin] = {}
-    # The position of the last scan or side effect that each value waits for.
-    waits_for: dict[Value, int] = {}
-    for step in steps:
-        last = max((waits_for.get(x, -1) for x in step.inputs), default=-1)
-        if step.name == "scan" or step.has_effects:
-            last = step.position
-        waits_for |= dict.fromkeys(step.outputs, last)
-        if step.name == "scan":
-            origins |= dict.fromkeys(graphs.read_scan(step).ys, Origin(step, 0))
-            continue
-        scans = {origins[x].scan for x in step.inputs if x in origins}
-        if len(scans) != 1:
-            continue
-        (scan,) = scans
-        others = (x for x in step.inputs if x not in origins)
-        if all(waits_for.get(x, -1) < scan.position for x in others):
-            for value in step.outputs:
-                origins |= _follow(value, step, scan, origins)
-    return origins
-
-
-def cut_into_layers(
-    scan: Step, leaves: Iterable[Value], origins: Mapping[Value, Origin]
-) -> SlicePlan:
-    inside = {value for value, origin in origins.items() if origin.scan is scan}
-    plan = SlicePlan(scan.options["length"], inside.__contains__)
-    for leaf in leaves:
-        plan.add(leaf, origins[leaf].axis)
-    return plan
-
-
-def _follow(
-    value: Value, step: Step, scan: Step, origins: Mapping[Value, Origin]
-) -> dict[Value, Origin]:
-    for axis in range(value.aval.ndim if scan.options["length"] else 0):
-        axes = operand_axes(value, axis, scan.options["length"])
-        if axes and all(
-            origins[x].axis == own for x, own in zip(step.inputs, axes) if x in origins
-        ):
-            return {value: Origin(scan, axis)}
-    return {}
+    return jax.tree.map(Value.get, others), kept
 
 
 def _rebuild(
-    step: Step,
+    equation: Equation,
     leaves: Mapping[int, Value],
     origins: Mapping[Value, Origin],
     visit: Visit,
     starts: Mapping[int, Starts],
-) -> dict[int, Reduced]:
-    scan, length = graphs.read_scan(step), step.options["length"]
+) -> dict[int, Kept]:
+    scan, length = graphs.read_scan(equation), equation.params["length"]
     # Parameters that are gathered for the scan are gathered a layer at a time instead.
     inputs = SlicePlan(length, lambda _: False)
     gathered = [x for x in scan.xs if length and _is_gathered(x, length)]
@@ -124,7 +85,7 @@ def _rebuild(
         return {}
     for x in gathered:
         inputs.add(x, 0)
-    results = cut_into_layers(step, leaves.values(), origins)
+    results = cut_into_layers(equation, leaves.values(), origins)
     axes = {i: origins[leaf].axis for i, leaf in leaves.items()}
     sliced = [x for x in scan.xs if x not in gathered]
     graphs.compute([*scan.constants, *scan.carry, *sliced])
@@ -145,20 +106,20 @@ def _rebuild(
         moved = {i: list(starts[i]) for i in leaves}
         for i, axis in axes.items():
             moved[i][axis - 1] += index * (leaves[i].aval.shape[axis] // length)
-        (new_carry, ys), reduced = sweep(layer, visit, moved)
-        return new_carry, (ys, reduced)
+        (new_carry, ys), kept = sweep(layer, visit, moved)
+        return new_carry, (ys, kept)
 
     # JAX drops whichever of the original results nothing turns out to need.
-    with step.context():
-        carry, (ys, reduced) = lax.scan(
+    with equation.context():
+        carry, (ys, kept) = lax.scan(
             body,
             [x.array for x in scan.carry],
             (jnp.arange(length, dtype=jnp.int32), [x.array for x in sliced]),
-            reverse=step.options["reverse"],
-            unroll=step.options["unroll"],
+            reverse=equation.params["reverse"],
+            unroll=equation.params["unroll"],
         )
-    step.fill([*carry, *ys])
-    return {i: _join(reduced[i], axes[i] - leaves[i].aval.ndim) for i in leaves}
+    equation.fill([*carry, *ys])
+    return {i: _join(kept[i], axes[i] - leaves[i].aval.ndim) for i in leaves}
 
 
 def _is_gathered(value: Value, length: int) -> bool:
@@ -167,14 +128,18 @@ def _is_gathered(value: Value, length: int) -> bool:
     return plan.passes_through("reshard")
 
 
-def _join(stacked: Reduced, axis: int) -> Reduced:
+def _join(stacked: Kept, axis: int) -> Kept:
     """Of all of a scan's steps. `axis` counts from the end."""
+    summaries, parts = stacked
+    summaries = jax.tree.map(lambda x: lax.collapse(x, 0, 2), summaries)
+    if parts is None:
+        return summaries, None
+    first = parts.ndim + axis - 1
+    return summaries, lax.collapse(jnp.moveaxis(parts, 0, first), first, first + 2)
 
-    def merge(x: jax.Array, first: int) -> jax.Array:
-        return lax.collapse(x, first, first + 2)
 
-    summaries = jax.tree.map(lambda x: merge(x, 0), stacked.summary)
-    if stacked.part is None:
-        return Reduced(summaries)
-    first = stacked.part.ndim + axis - 1
-    return Reduced(summaries, merge(jnp.moveaxis(stacked.part, 0, first), first))
+def explain(rows: Callable[[], list[jax.Array]]) -> list[tuple[Any, Whole | None]]:
+    """Each leaf's type, and why `sweep` would make all of its rows at once, if so."""
+    equations, leaves, _ = graphs.trace(rows)
+    origins = find_origins(equations)
+    return [(leaf.aval, why_whole(leaf, origins)) for leaf in leaves]

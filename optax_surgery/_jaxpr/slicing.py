@@ -1,4 +1,9 @@
-"""Computes one of several equal parts of a value from parts of its operands."""
+"""Computes one of several equal parts of a value from parts of its operands.
+
+A rule answers one question about an operation: to get a slice of the result along this
+axis, along which axis is each operand sliced? So one layer's part of a gradient can be
+computed inside a loop, from that layer's part of a stack.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,7 +12,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from optax_surgery._jaxpr.graphs import Step, Value
+from optax_surgery._jaxpr.graphs import Equation, Value
+from optax_surgery._jaxpr.primitives import ELEMENTWISE
 
 # For each operand, the axis to cut; None for an operand that is needed whole.
 Axes = list[int | None]
@@ -19,13 +25,17 @@ _DEPTH = 12
 
 def operand_axes(value: Value, axis: int, parts: int) -> Axes | None:
     """None if a part of `value` along `axis` takes more than parts of its operands."""
-    step = value.step
-    if step is None or step.name not in _RULES or value.aval.shape[axis] % parts:
+    equation = value.equation
+    if (
+        equation is None
+        or equation.operation not in _RULES
+        or value.aval.shape[axis] % parts
+    ):
         return None
-    axes = _RULES[step.name](step, axis, parts)
+    axes = _RULES[equation.operation](equation, axis, parts)
     if axes is None:
         return None
-    cut = [(x, own) for x, own in zip(step.inputs, axes) if own is not None]
+    cut = [(x, own) for x, own in zip(equation.inputs, axes) if own is not None]
     if any(_is_divided(*part) for part in [(value, axis), *cut]):
         return None
     # An array can be sliced only under the kinds of mesh axis that it was made with.
@@ -54,7 +64,9 @@ class SlicePlan:
         depth = _DEPTH if self._inside(value) else depth - 1
         cuts = axis is not None and depth > 0 and value.array is None
         axes = operand_axes(value, axis, self._parts) if cuts else None  # type: ignore[arg-type]
-        operands = list(zip(value.step.inputs, axes)) if axes and value.step else None
+        operands = (
+            list(zip(value.equation.inputs, axes)) if axes and value.equation else None
+        )
         for operand in operands or ():
             self.add(*operand, depth)
         self._plan[value, axis] = operands
@@ -87,90 +99,87 @@ class SlicePlan:
 
 
 def _apply(value: Value, axis: int, parts: int, inputs: list[jax.Array]) -> jax.Array:
-    step, length = value.step, value.aval.shape[axis] // parts
-    assert step is not None
-    if step.name == "sharding_constraint":
-        spec = getattr(step.options["sharding"], "spec", None)
+    equation, length = value.equation, value.aval.shape[axis] // parts
+    assert equation is not None
+    if equation.operation == "sharding_constraint":
+        spec = getattr(equation.params["sharding"], "spec", None)
         if spec is None or (axis < len(spec) and spec[axis] is not None):
             return inputs[0]  # one layer can't be divided along the layers
-    if step.name == "split" and len(step.outputs) == 1:
+    if equation.operation == "split" and len(equation.outputs) == 1:
         return inputs[0]  # its one size may be that of all parts together
     changes = {
         name: (*sizes[:axis], length, *sizes[axis + 1 :])
         for name in ("shape", "new_sizes", "limit_indices")
-        if (sizes := step.options.get(name))
+        if (sizes := equation.params.get(name))
     }
-    return step.apply(inputs, **changes)[step.outputs.index(value)]
+    return equation.apply(inputs, **changes)[equation.outputs.index(value)]
 
 
-def _shape(step: Step) -> tuple[int, ...]:
-    return step.outputs[0].aval.shape
+def _shape(equation: Equation) -> tuple[int, ...]:
+    return equation.outputs[0].aval.shape
 
 
-def _elementwise(step: Step, axis: int, _: int) -> Axes:
-    length = _shape(step)[axis]
+def _elementwise(equation: Equation, axis: int, _: int) -> Axes:
+    length = _shape(equation)[axis]
     return [
         axis if x.aval.ndim and x.aval.shape[axis] == length else None
-        for x in step.inputs
+        for x in equation.inputs
     ]
 
 
-def _broadcast(step: Step, axis: int, _: int) -> Axes:
-    kept = list(step.options["broadcast_dimensions"])
-    spans = axis in kept and step.inputs[0].aval.shape[kept.index(axis)] > 1
-    spans |= axis in kept and _shape(step)[axis] == 1
+def _broadcast(equation: Equation, axis: int, _: int) -> Axes:
+    kept = list(equation.params["broadcast_dimensions"])
+    spans = axis in kept and equation.inputs[0].aval.shape[kept.index(axis)] > 1
+    spans |= axis in kept and _shape(equation)[axis] == 1
     return [kept.index(axis) if spans else None]
 
 
-def _reshape(step: Step, axis: int, parts: int) -> Axes | None:
-    old, before = step.inputs[0].aval.shape, math.prod(_shape(step)[:axis])
+def _reshape(equation: Equation, axis: int, parts: int) -> Axes | None:
+    old, before = equation.inputs[0].aval.shape, math.prod(_shape(equation)[:axis])
     for i, length in enumerate(old):
         if math.prod(old[:i]) == before and length % parts == 0:
-            return None if step.options["dimensions"] else [i]
+            return None if equation.params["dimensions"] else [i]
     return None
 
 
-def _dropping(option: str) -> Callable[[Step, int, int], Axes]:
-    def rule(step: Step, axis: int, _: int) -> Axes:
-        axes = range(step.inputs[0].aval.ndim)
-        return [[i for i in axes if i not in step.options[option]][axis]]
+def _dropping(name: str) -> Callable[[Equation, int, int], Axes]:
+    def rule(equation: Equation, axis: int, _: int) -> Axes:
+        axes = range(equation.inputs[0].aval.ndim)
+        return [[i for i in axes if i not in equation.params[name]][axis]]
 
     return rule
 
 
-def _dot(step: Step, axis: int, _: int) -> Axes:
-    contracted, batch = step.options["dimension_numbers"]
+def _dot(equation: Equation, axis: int, _: int) -> Axes:
+    contracted, batch = equation.params["dimension_numbers"]
     left, right = (
         [i for i in range(x.aval.ndim) if i not in (*summed, *shared)]
-        for x, summed, shared in zip(step.inputs, contracted, batch)
+        for x, summed, shared in zip(equation.inputs, contracted, batch)
     )
     pairs: list[Any] = [*zip(*batch), *((i, None) for i in left)]
     return list([*pairs, *((None, i) for i in right)][axis])
 
 
-def _along_others(step: Step, axis: int, parts: int) -> Axes | None:
+def _along_others(equation: Equation, axis: int, parts: int) -> Axes | None:
     """For operations that join, cut or pad arrays, if they leave `axis` alone."""
-    padding = step.options.get("padding_config")
-    whole = step.inputs[0].aval.shape[axis]
-    if any(x.aval.shape[axis] != whole for x in step.outputs):
+    padding = equation.params.get("padding_config")
+    whole = equation.inputs[0].aval.shape[axis]
+    if any(x.aval.shape[axis] != whole for x in equation.outputs):
         return None
-    return None if padding and any(padding[axis]) else _elementwise(step, axis, parts)
+    return (
+        None if padding and any(padding[axis]) else _elementwise(equation, axis, parts)
+    )
 
 
-def _over_devices(step: Step, axis: int, parts: int) -> Axes | None:
+def _over_devices(equation: Equation, axis: int, parts: int) -> Axes | None:
     """Under a named `vmap`, a sum over devices may be over an array's axes too."""
-    is_positional = any(isinstance(x, int) for x in step.options["axes"])
-    return None if is_positional else _elementwise(step, axis, parts)
+    is_positional = any(isinstance(x, int) for x in equation.params["axes"])
+    return None if is_positional else _elementwise(equation, axis, parts)
 
 
-_ELEMENTWISE = """
-    abs add add_any complex conj convert_element_type copy div eq exp ge gt imag
-    integer_pow le log logistic lt max min mul name neg psum_invariant pvary real
-    reduce_precision reshard rsqrt select_n sharding_constraint sign sqrt square sub
-    tanh
-"""
-_RULES: dict[str, Callable[[Step, int, int], Axes | None]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+# Each takes an equation, an axis of its result, and the number of parts along that.
+_RULES: dict[str | None, Callable[[Equation, int, int], Axes | None]] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("concatenate", "pad", "slice", "split"), _along_others),
     "broadcast_in_dim": _broadcast,
     "dot_general": _dot,
@@ -178,5 +187,5 @@ _RULES: dict[str, Callable[[Step, int, int], Axes | None]] = {
     "reduce_sum": _dropping("axes"),
     "reshape": _reshape,
     "squeeze": _dropping("dimensions"),
-    "transpose": lambda step, axis, _: [step.options["permutation"][axis]],
+    "transpose": lambda equation, axis, _: [equation.params["permutation"][axis]],
 }

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 
 from optax_surgery._core.paths import PyTree, bare_leaves, names
-from optax_surgery._jaxpr import graphs, inspection, scans
-from optax_surgery._jaxpr.graphs import Value
-from optax_surgery._rows.lazy.leaf import Backward, Lazy
+from optax_surgery._jaxpr import inspection, scans
+from optax_surgery._rows.lazy.leaf import Backward, is_lazy
+from optax_surgery._rows.lazy.rows import LazyRows
 from optax_surgery._rows.reading import read_rows
 from optax_surgery._rows.stored import Reduced
+
+_LEAST_TO_MENTION = 2**20
 
 
 def explain_lazy(grads: PyTree) -> dict[str, str]:
@@ -35,48 +37,48 @@ def explain_lazy(grads: PyTree) -> dict[str, str]:
       {'head': 'whole, 16 KiB: it is not stacked for a scan',
        'layers': 'early, in 6 parts of 2.0 MiB'}
     """
-    entries = bare_leaves(grads)
-    if not entries or not all(isinstance(leaf, Lazy) for _, leaf in entries):
+    if not is_lazy(grads):
         raise TypeError(
             "grads must be lazy stacked gradients: take them with lazy=True."
         )
-    backward, lines, held = entries[0][1].backward, {}, {}
+    rows = cast(LazyRows, read_rows(grads, local=True))
+    paths = [path for path, _ in bare_leaves(grads)]
+    backward, lines, held = rows.backward, {}, {}
 
     def look() -> None:
-        reduced = read_rows(grads, local=True).sweep(
-            lambda piece: Reduced(jnp.zeros(()))
-        )
-        steps, terms = graphs.trace(backward.terms)
-        origins = scans.find_origins(steps)
-        for (path, leaf), (parts, _) in zip(entries, reduced):
-            name, value = "/".join(names(path)), terms[leaf.index]
-            held[name] = size = value.aval.size * leaf.dtype.itemsize
-            if _is_early(value, origins):
+        counted = rows.sweep(lambda piece: Reduced(jnp.zeros(())), warn=False)
+        terms = scans.explain(backward.terms)
+        for path, i, (parts, _) in zip(paths, rows.indices, counted):
+            name, (term, whole) = "/".join(names(path)), terms[i]
+            param = backward.params[i]
+            itemsize = jnp.result_type(param).itemsize
+            held[name] = size = term.size * itemsize
+            if whole is None:
                 held[name] = size / len(parts)
                 line = f"early, in {len(parts)} parts of {_in_units(held[name])}"
-            elif backward.in_chunks:
-                line = (
-                    f"whole, {_in_units(size)}: chunk_size makes a few rows at a time"
-                )
             else:
-                line = f"whole, {_in_units(size)}: {_why_whole(value, origins)}"
+                chunks = "chunk_size makes a few rows at a time"
+                reason = chunks if backward.in_chunks else whole.reason
+                line = f"whole, {_in_units(size)}: {reason}"
             if backward.row:
-                held[name] = math.prod(leaf.shape[1:]) * leaf.dtype.itemsize
+                held[name] = jnp.size(param) * itemsize
                 line += (
                     "; but sketches, norms and inner hold one row, of at most "
                     f"{_in_units(held[name])}"
                 )
             lines[name] = line
         largest = max(held, key=held.__getitem__)
-        lines[largest] += _about_activations(backward, terms, held[largest])
+        lines[largest] += _about_activations(
+            backward, [x for x, _ in terms], held[largest]
+        )
 
     jax.eval_shape(look)
     return lines
 
 
-def _about_activations(backward: Backward, terms: list[Value], rows: float) -> str:
+def _about_activations(backward: Backward, terms: list[Any], rows: float) -> str:
     """Nothing, unless one is over twice `rows`, the most bytes of rows held at once."""
-    gradients = [x.aval for x in terms] + list(map(jax.typeof, backward.params))
+    gradients = terms + list(map(jax.typeof, backward.params))
     shapes = {tuple(sorted(x.shape)) for x in gradients}
 
     def largest(fn: Callable[[], Any]) -> int:
@@ -97,48 +99,7 @@ def _about_activations(backward: Backward, terms: list[Value], rows: float) -> s
     )
 
 
-def _is_early(leaf: Value, origins: dict[Value, scans.Origin]) -> bool:
-    """Its scan is rebuilt, and no other term of it is as large as all of its rows."""
-    if not scans.is_layered(leaf, origins):
-        return False
-    others = scans.cut_into_layers(origins[leaf].scan, [leaf], origins).sources()
-    return not any(sorted(x.aval.shape) == sorted(leaf.aval.shape) for x in others)
-
-
-def _why_whole(leaf: Value, origins: dict[Value, scans.Origin]) -> str:
-    """Goes back through the values that are as large as the leaf's rows, or parts."""
-    pending, seen = [leaf], set()
-    while pending:
-        value = pending.pop()
-        step = value.step
-        if step is None or step in seen:
-            continue
-        seen.add(step)
-        if step.name == "scan":
-            starts = dict(zip(step.outputs, graphs.read_scan(step).carry))
-            if value in starts and graphs.is_zeros(starts[value]):
-                return "it is summed over the steps of a loop, which all use it"
-            continue
-        if step.name in ("cond", "while", "shard_map"):
-            return f"it is made inside a {step.name}, which isn't opened"
-        if step.name not in _FROM_ACTIVATIONS:
-            scans = {origins[x].scan for x in step.inputs if x in origins}
-            if len(scans) > 1:
-                return "it is used by more than one scan; run the layers once"
-            if scans and step.name == "add_any":
-                return "it is also used outside its scan, and not layer by layer"
-            if scans and value not in origins:
-                return f"`{step.name}` stands between its scan and its gradient"
-            pending += [x for x in step.inputs if x.aval.ndim >= leaf.aval.ndim]
-    return "it is not stacked for a scan"
-
-
 def _in_units(size: float) -> str:
     power = min(int(math.log2(max(size, 1))) // 10, 4)
     unit = ("B", "KiB", "MiB", "GiB", "TiB")[power]
     return f"{size / 1024**power:.{int(power > 1)}f} {unit}"
-
-
-_LEAST_TO_MENTION = 2**20
-# These make a gradient out of a layer's inputs and cotangents.
-_FROM_ACTIVATIONS = ("conv_general_dilated", "dot_general", "reduce_sum", "scatter-add")

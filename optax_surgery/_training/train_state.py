@@ -9,7 +9,7 @@ import optax
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import per_row
 from optax_surgery._core.paths import FP8, PyTree, is_fp8, refill
-from optax_surgery._rows.lazy.leaf import Lazy
+from optax_surgery._rows.lazy.leaf import is_lazy
 from optax_surgery._rows.reading import read_rows
 
 
@@ -43,7 +43,7 @@ def apply_gradients(train_state: Any, grads: PyTree, **extra_args: Any) -> Any:
 
 def _largest(stacked: PyTree, old: PyTree, extra_args: dict[str, Any]) -> PyTree:
     leaves, before = jax.tree.leaves(stacked), jax.tree.leaves(old)
-    if any(isinstance(x, Lazy) for x in leaves):
+    if is_lazy(leaves):
         raise TypeError(
             "Flax's fp8 layers fit their scales to one backward pass, and lazy rows "
             "take passes of different sizes. Use lazy=False."

@@ -105,3 +105,7 @@ class Lazy(metaclass=_NamesTheRemedy):
     __truediv__ = __rtruediv__ = __pow__ = __matmul__ = __rmatmul__ = _refuse
     __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __getitem__ = __array__ = __bool__ = __float__ = _refuse
+
+
+def is_lazy(grads: PyTree) -> bool:
+    return any(isinstance(leaf, Lazy) for leaf in jax.tree.leaves(grads))

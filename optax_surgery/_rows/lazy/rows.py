@@ -1,6 +1,7 @@
 """`Rows` whose every product is a backward pass."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -14,6 +15,7 @@ from optax_surgery._core.chunks import map_each
 from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._core.scaling import Scaled, sum_grams
 from optax_surgery._jaxpr import scans
+from optax_surgery._jaxpr.origins import Whole
 from optax_surgery._jaxpr.scans import Starts
 from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.lazy.leaf import Backward, Lazy
@@ -96,7 +98,11 @@ class LazyRows:
         )
         return weights * jnp.where(fits, scale, 1), jnp.where(fits, 1, scale)
 
-    def sweep(self, visit: Callable[[Piece], Reduced]) -> list[Reduced]:
+    def sweep(
+        self, visit: Callable[[Piece], Reduced], warn: bool = True
+    ) -> list[Reduced]:
+        """With `warn`, it says so if a scanned leaf's rows are all made at once."""
+
         def program() -> tuple[None, dict[int, jax.Array]]:
             terms = self.backward.terms()
             return None, {leaf: terms[i] for leaf, i in enumerate(self.indices)}
@@ -108,12 +114,23 @@ class LazyRows:
             )
             return Reduced(summary, _divided_like(part, self._params[leaf]))
 
+        def on_whole(leaf: int, whole: Whole) -> None:
+            if whole.is_scanned:
+                warnings.warn(
+                    f"A parameter of shape {shapes[leaf]} is stacked for a scan, but "
+                    "its lazy rows take as much memory as dense ones, since "
+                    f"{whole.reason}. explain_lazy shows each leaf. If this began with "
+                    "a new version of JAX, upgrade optax_surgery too.",
+                    stacklevel=2,
+                )
+
         if not arguments.is_tracing():  # a rebuilt loop would compile at every call
             return self.stored().sweep(visit)
         shapes = list(map(jnp.shape, self._params))
         starts = {leaf: [0] * len(shape) for leaf, shape in enumerate(shapes)}
-        reduced = scans.sweep(program, on_terms, starts)[1]
-        return [reduced[leaf] for leaf in range(self.num_leaves)]
+        warns = warn and not self.backward.in_chunks
+        kept = scans.sweep(program, on_terms, starts, on_whole if warns else None)[1]
+        return [Reduced(*kept[leaf]) for leaf in range(self.num_leaves)]
 
     def each(self, fn: Callable[[Self], PyTree]) -> PyTree:
         if self.backward.present:
@@ -131,6 +148,7 @@ class LazyRows:
                 # No update ties the row to its parameters' Auto axes, so without this
                 # every device would be sent all of it, and would reduce all of it.
                 to_rows=meshes.spread_within_rows,
+                in_chunks=False,
                 by_example=False,
                 row=None,
             )
@@ -151,7 +169,9 @@ class LazyRows:
 
     def stored(self) -> StoredRows:
         if arguments.is_tracing():
-            reduced = self.sweep(lambda x: Reduced(None, x.rows.leaves[0].to_array()))
+            reduced = self.sweep(
+                lambda x: Reduced(None, x.rows.leaves[0].to_array()), False
+            )
             return self._holding([x.part for x in reduced])
         terms = self.backward.terms()
         return self._holding([self.backward.to_rows(terms[i]) for i in self.indices])

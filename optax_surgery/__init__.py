@@ -5,7 +5,6 @@ from optax_surgery._autodiff.differentiation import (
     value_and_example_grads,
     value_and_task_grads,
 )
-from optax_surgery._autodiff.features import FeatureSurgery, feature_surgery
 from optax_surgery._autodiff.mixed import value_and_mixed_grads
 from optax_surgery._autodiff.shared_mask import shared_mask
 from optax_surgery._autodiff.task_losses import example_weights, task_means
@@ -25,7 +24,7 @@ from optax_surgery._balancing.scalarizations import (
 from optax_surgery._diagnostics.metrics import metrics
 from optax_surgery._diagnostics.survey import survey
 from optax_surgery._grafting import graft
-from optax_surgery._multitask.lift import Aggregator
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.methods.aligned_mtl import aligned_mtl
 from optax_surgery._multitask.methods.cagrad import cagrad
 from optax_surgery._multitask.methods.conflict_free import conflict_free
@@ -53,6 +52,7 @@ from optax_surgery._multitask.methods.trimmed_mean import trimmed_mean
 from optax_surgery._multitask.methods.weight_by_gram import weight_by_gram
 from optax_surgery._multitask.wrappers.amortized import amortized
 from optax_surgery._multitask.wrappers.crmogm import crmogm
+from optax_surgery._multitask.wrappers.features import FeatureSurgery, feature_surgery
 from optax_surgery._multitask.wrappers.gradient_balancer import gradient_balancer
 from optax_surgery._multitask.wrappers.measure_on import measure_on
 from optax_surgery._multitask.wrappers.multi_steps import multi_steps

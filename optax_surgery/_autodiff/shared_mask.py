@@ -25,7 +25,7 @@ from optax_surgery._autodiff.differentiation import (
 from optax_surgery._autodiff.mapping import cotangent, count_tasks
 from optax_surgery._core.paths import PyTree, refill
 from optax_surgery._jaxpr import inspection
-from optax_surgery._jaxpr.replay import Detached, detach
+from optax_surgery._jaxpr.replay import Detached, detach, run_now
 
 # The most numbers, in the parameters and what the backward pass keeps, to run with.
 _MOST_ENTRIES = 2**27
@@ -126,22 +126,16 @@ def _have_common_entries(
         leaves = [make_up(x, math.prod(x.shape[-2:])) for x in program.leaves]
         return follow(leaves, list(map(make_up, program.others)))
 
-    by_all, by_any, reached = _run_now(lambda: lax.map(trial, jnp.arange(4)))
+    by_all, by_any, reached = run_now(lambda: lax.map(trial, jnp.arange(4)))
     given = given_leaves, program.given_others
     if reached.max() < count and not any(
         isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
         for x in jax.tree.leaves(given)
     ):
-        pairs = zip((by_all, by_any, reached), _run_now(follow, *given))
+        pairs = zip((by_all, by_any, reached), run_now(follow, *given))
         by_all, by_any, reached = (np.concatenate([a, b[None]]) for a, b in pairs)
     telling = reached == reached.max()
     return by_all[telling].any(axis=0) | ~by_any[telling].any(axis=0), reached.max()
-
-
-def _run_now(fn: Function, *args: Any) -> Any:
-    """Compiled ahead of time, it runs even if the caller is being traced."""
-    with jax.debug_nans(False), jax.debug_infs(False):
-        return jax.device_get(jax.jit(fn).lower(*args).compile()(*args))
 
 
 def _follow_nans(losses_of: Function, leaves: list[jax.Array]) -> Any:

@@ -4,12 +4,10 @@ Rows have no names, so a dict's keys only put its values in order. Two dicts wit
 keys, or in another order, would pair one task's value with another's.
 """
 
-import contextlib
-import contextvars
 import dataclasses
 import difflib
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 from optax_surgery._core import arguments
@@ -18,9 +16,9 @@ NumTasks = int | Mapping[Any, Any]
 
 MAX_TASKS = 1024
 
-_AROUND: contextvars.ContextVar[tuple["_Keys", ...]] = contextvars.ContextVar(
-    "dicts that a wrapper saw", default=()
-)
+
+class TaskKeysError(ValueError):
+    """Two dicts that should name the same tasks don't."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +33,7 @@ class _Keys:
         expected = [key for row, key in enumerate(whole.keys) if row != self.skips]
         if list(self.keys) != expected:
             besides = "" if self.skips is None else " besides the primary one"
-            raise ValueError(
+            raise TaskKeysError(
                 f"{self.owner} has the tasks {list(self.keys)}, but {whole.owner} has "
                 f"{expected}{besides}. Use the same keys in both, and an OrderedDict "
                 "for both or for neither."
@@ -44,14 +42,10 @@ class _Keys:
 
 @dataclasses.dataclass(frozen=True)
 class TaskSet:
-    """The number of tasks, and the keys of the dicts that a factory was given.
-
-    `paired` says that each task's row comes twice, the second time in `other_grads`.
-    """
+    """The number of tasks, and the keys of the dicts that a factory was given."""
 
     count: int
     dicts: tuple[_Keys, ...] = ()
-    paired: bool = False
 
     @classmethod
     def of(
@@ -80,9 +74,8 @@ class TaskSet:
             for name, x in values.items()
             if isinstance(x, Mapping)
         )
-        around = tuple(x for x in _AROUND.get() if len(x.keys) == self.count)
-        if whole := [x for x in dicts + around if x.skips is None]:
-            for keys in dicts + around:
+        if whole := [x for x in dicts if x.skips is None]:
+            for keys in dicts:
                 keys.check(whole[0])
         return dataclasses.replace(self, dicts=dicts)
 
@@ -96,15 +89,6 @@ class TaskSet:
         if isinstance(losses, Mapping) and len(losses) == self.count:
             given["task_losses"] = losses
         return self.check(**given)
-
-    @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
-        """Holds an inner optimizer to these keys, though it is handed arrays."""
-        token = _AROUND.set(_AROUND.get() + self.dicts)
-        try:
-            yield
-        finally:
-            _AROUND.reset(token)
 
     def row_of(self, name: str, task: Any) -> int:
         """`task` is a key of `num_tasks`, or else the index of a row."""

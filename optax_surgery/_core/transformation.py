@@ -7,7 +7,7 @@ whose leaves have other shapes.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import optax
@@ -17,8 +17,6 @@ from optax_surgery._core.boxes import without_hijax
 from optax_surgery._core.numerics import promoting
 from optax_surgery._core.paths import PyTree
 
-Parts = TypeVar("Parts")
-
 
 def is_empty(tree: PyTree) -> bool:
     return not jax.tree.leaves(tree)
@@ -27,10 +25,7 @@ def is_empty(tree: PyTree) -> bool:
 def transformation(
     init: Callable[[PyTree], Any],
     nonempty: Callable[..., tuple[PyTree, Any]],
-    parts: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`parts` are what a wrapper may use in place of `update`; see `parts_of`."""
-
     def start(params: PyTree) -> Any:
         return init(without_hijax(params))
 
@@ -43,13 +38,4 @@ def transformation(
         prng.warn_if_ignored(state, extra_args)
         return nonempty(updates, state, without_hijax(params), **extra_args)
 
-    vars(update)["surgery_parts"] = update.__code__, parts
     return optax.GradientTransformationExtraArgs(start, update)
-
-
-def parts_of(tx: optax.GradientTransformation, kind: type[Parts]) -> Parts | None:
-    """The parts that `update` carries, if they are of this kind."""
-    code, parts = getattr(tx.update, "surgery_parts", (None, None))
-    # `functools.wraps` copies them to a user's own function, which must not be skipped.
-    is_own = code == getattr(tx.update, "__code__", None)
-    return parts if is_own and isinstance(parts, kind) else None

@@ -1,155 +1,25 @@
 """Turns a rule for the tasks' weights into an aggregator.
 
-The rules that every aggregator keeps live here: checking the input, `row_mask`, NaN,
-scale, dtypes and diagnostics. A method supplies only its maths.
+What every Gram-based method must keep to lives here: `row_mask`, NaN, dtypes and
+diagnostics. A method supplies only its maths.
 
 Nothing here is put under `jit` by a factory, since `optax.inject_hyperparams` calls the
 factory at every step. A method jits a module-level function, and binds its options.
 """
 
-import dataclasses
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from optax_surgery._core import arguments, buffers, numerics
-from optax_surgery._core.paths import PyTree, Vector
+from optax_surgery._core.paths import PyTree
 from optax_surgery._core.tasks import NumTasks, TaskSet
-from optax_surgery._core.transformation import parts_of, transformation
-from optax_surgery._rows.geometry import Geometry, measure
-from optax_surgery._rows.reading import read_rows
-from optax_surgery._rows.rows import Rows
-from optax_surgery._rows.trees import as_update
-
-Aggregator: TypeAlias = optax.GradientTransformationExtraArgs
-Init = Callable[[PyTree], Any]
-ExtraArgs = dict[str, Any]
-
-
-class Weights(NamedTuple):
-    """The update is `scale` times the weighted sum of the rows.
-
-    Attributes:
-      value: A weight for each row.
-      scale: For methods whose weights would overflow where their update doesn't.
-      kept: The rows to sum, for methods that leave out some that count.
-    """
-
-    value: jax.Array
-    scale: jax.Array | None = None
-    kept: jax.Array | None = None
-
-    def apply(self, rows: Rows) -> Vector:
-        rows = rows if self.kept is None else rows.masked(self.kept)
-        if self.scale is None:
-            return rows.combine(self.value)
-        values, scale = rows.fold_scale(self.value, self.scale)
-        return [_amplify(part, scale) for part in rows.combine(values)]
-
-
-@jax.jit
-def _amplify(x: jax.Array, scale: jax.Array) -> jax.Array:
-    """What is finite stays so."""
-    if jnp.iscomplexobj(x):
-        return lax.complex(_amplify(x.real, scale), _amplify(x.imag, scale))
-    product = x * numerics.as_multiplier(scale, x.dtype)
-    return jnp.where(jnp.isfinite(x), numerics.saturate(product), product)
-
-
-Step = Callable[[Rows, Any, ExtraArgs], tuple[Vector, Any]]
-Weigh = Callable[[Rows, Any, ExtraArgs], tuple[Weights, Any]]
-Rule = Callable[[Geometry, Any, ExtraArgs], tuple[Weights, Any]]
-StepOn = Callable[[Sequence[int], Rows, Any, ExtraArgs], tuple[Vector, Any]]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Stages:
-    """The parts of an aggregator's `update` that a wrapper may run in its place.
-
-    Attributes:
-      task_set: The tasks, if they are fixed.
-      step: Takes rows that are already read.
-      weigh: Stops at the weights, for a method that weights whole rows.
-      rule: Needs no rows, for a method that gets its weights from the Gram matrix.
-      step_on: `step`, with the Gram matrix of the leaves that have the given indices.
-      can_vmap: False if `rule` runs a user's code, which may not allow it.
-    """
-
-    task_set: TaskSet | None
-    step: Step
-    weigh: Weigh | None = None
-    rule: Rule | None = None
-    step_on: StepOn | None = None
-    can_vmap: bool = True
-
-    def run(self, rows: Rows, state: Any, extra_args: ExtraArgs) -> tuple[Vector, Any]:
-        vector, new_state = self.step(rows, state, extra_args)
-        return vector, rows.replicate(buffers.cast_like(new_state, state))
-
-    @classmethod
-    def from_weights(cls, task_set: TaskSet | None, weigh: Weigh) -> "Stages":
-        def step(rows: Rows, state: Any, extra_args: ExtraArgs) -> Any:
-            weights, state = weigh(rows, state, extra_args)
-            return weights.apply(rows), state
-
-        return cls(task_set, step, weigh)
-
-    @classmethod
-    def from_rule(
-        cls, task_set: TaskSet | None, rule: Rule, can_vmap: bool
-    ) -> "Stages":
-        def step_on(leaves: Sequence[int], rows: Rows, *args: Any) -> Any:
-            weights, state = rule(measure(rows.subset(leaves)), *args)
-            return weights.apply(rows), state
-
-        stages = cls.from_weights(task_set, lambda rows, *x: rule(measure(rows), *x))
-        return dataclasses.replace(
-            stages, rule=rule, step_on=step_on, can_vmap=can_vmap
-        )
-
-
-def aggregator(init: Init, stages: Stages) -> Aggregator:
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
-        rows = read_rows(updates, params, extra_args, task_set=stages.task_set)
-        vector, state = stages.run(rows, state, extra_args)
-        return as_update(vector, updates, params), state
-
-    return transformation(init, update, stages)
-
-
-def stages_of(tx: Aggregator) -> Stages | None:
-    """None unless the `update` of `tx` is one that `aggregator` made."""
-    return parts_of(tx, Stages)
-
-
-def warn_of_optimizer(state: Any, wrapper: str, others: str) -> None:
-    """Not an error, since a program may treat the two parts differently afterwards."""
-
-    def is_optimizer(node: Any) -> bool:
-        name = type(node).__name__
-        # Plain SGD has no state but the two links of its own chain.
-        is_sgd = type(node) is tuple and node is not state
-        is_sgd = is_sgd and list(map(type, node)) == [optax.EmptyState] * 2
-        return (
-            is_sgd
-            or name.startswith("ScaleBy")
-            or name in ("TraceState", "FactoredState")
-        )
-
-    if any(map(is_optimizer, jax.tree.leaves(state, is_leaf=is_optimizer))):
-        warnings.warn(
-            f"The aggregator given to {wrapper} seems to hold an optimizer, which "
-            f"{others} would bypass: their part of the result is a plain gradient, and "
-            f"adding it raises the loss. Put the optimizer after {wrapper}.",
-            stacklevel=3,
-        )
+from optax_surgery._multitask.call import ExtraArgs, Weights
+from optax_surgery._multitask.method import Aggregator, Method, Rule
+from optax_surgery._rows.geometry import Geometry
 
 
 class GramState(NamedTuple):
@@ -205,7 +75,9 @@ def stateful(
             solution = solve(tasks, state.memory, *inputs)
         return _guard(tasks, solution, state, outvotes_nan)
 
-    return aggregator(init, Stages.from_rule(task_set, rule, can_vmap))
+    return Method.from_rule(
+        init, Rule(rule, can_vmap=can_vmap), task_set
+    ).as_aggregator()
 
 
 @jax.jit(static_argnums=3)

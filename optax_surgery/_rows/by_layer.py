@@ -18,7 +18,6 @@ from optax_surgery._core.scaling import Scaled, sum_grams
 from optax_surgery._kernels import tiles
 from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.leaf import Leaf
-from optax_surgery._rows.paired import PairedRows
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import Piece, Reduced, StoredRows
 
@@ -110,10 +109,8 @@ def _map_layers(
     return lax.map(step, (jnp.arange(count, dtype=jnp.int32), each))
 
 
-def unstacked(rows: Rows | PairedRows, axes: Axes) -> Any:
+def unstacked(rows: Rows, axes: Axes) -> StoredRows:
     """The rows in memory, with a leaf for each layer."""
-    if isinstance(rows, PairedRows):
-        return PairedRows(unstacked(rows.first, axes), unstacked(rows.second, axes))
     stored = rows.stored()
     leaves: list[Leaf] = []
     for leaf, axis in zip(stored.leaves, axes):

@@ -1,6 +1,5 @@
 """Reads a user's tree as `Rows`, or says why it isn't stacked gradients."""
 
-import dataclasses
 import itertools
 import warnings
 from collections.abc import Mapping
@@ -16,19 +15,26 @@ from optax_surgery._core.paths import PyTree, bare_leaves, describe, names
 from optax_surgery._core.tasks import TaskSet
 from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.factored.leaf import Factored
-from optax_surgery._rows.lazy.leaf import Lazy
+from optax_surgery._rows.lazy.leaf import Backward, Lazy, is_lazy
 from optax_surgery._rows.lazy.rows import LazyRows
 from optax_surgery._rows.leaf import Leaf
-from optax_surgery._rows.paired import PairedRows
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import StoredRows
-from optax_surgery._rows.trees import is_factored_leaf, row_like
+from optax_surgery._rows.trees import is_factored_leaf
 
 _REMEDY = (
     "Gradients must be stacked, [rows, *param.shape]: take them with "
     "value_and_task_grads or value_and_example_grads instead of jax.grad, and put the "
     "aggregator first in the chain, outside any of Optax's wrappers."
 )
+
+
+class RowCountError(ValueError):
+    """The gradients don't have `num_tasks` rows."""
+
+    def __init__(self, message: str, num_tasks: int = 0) -> None:
+        super().__init__(message)
+        self.num_tasks = num_tasks
 
 
 def read_rows(
@@ -45,69 +51,50 @@ def read_rows(
     `local` is for a reader that takes nothing from other devices, and so needn't know
     what `shard_map` divides. Without `params`, it gets this device's rows.
     """
-    if task_set and task_set.paired:
-        return _read_pair(grads, params, extra_args or {}, task_set)
     entries = bare_leaves(grads, is_leaf=is_factored_leaf)
     if not entries:
         raise ValueError(f"The gradients hold no arrays. {_REMEDY}")
     paths = [path for path, _ in entries]
     leaves = [_read_leaf(path, value) for path, value in entries]
+    backward = _common_backward(paths, leaves) if is_lazy(grads) else None
+    varying = [
+        meshes.varying(*jax.tree.leaves(x.param if backward else x)) for x in leaves
+    ]
     row_axes: meshes.Axes = ()
     num_tasks = task_set.count if task_set else None
     if params is not None:
-        row_axes = _compare(paths, leaves, params, like)
+        row_axes = _compare(paths, leaves, varying, params, like)
     elif not local:
-        row_axes = _row_axes_without_params(leaves, num_tasks)
+        row_axes = _row_axes_without_params(leaves, varying, backward, num_tasks)
     count = _count_rows(paths, leaves, num_tasks, row_axes)
     if num_tasks is not None and count != num_tasks:
-        raise ValueError(
+        raise RowCountError(
             f"The gradient at {describe(paths[0])} has {count} rows, but num_tasks is "
             f"{num_tasks}. Set num_tasks to the number of losses, nested ones "
             "included, or has_aux=True if one is only a metric."
-            f"{f' {_REMEDY}' if params is None else ''}"
+            f"{f' {_REMEDY}' if params is None else ''}",
+            num_tasks,
         )
     (task_set or TaskSet(count)).check_call(extra_args or {})
     mask = read_mask(extra_args or {}, count, row_axes)
-    if any(isinstance(leaf, Lazy) for leaf in leaves):
-        indices = _lazy_indices(paths, leaves)
-        return LazyRows(leaves[0].backward, indices, mask, count, row_axes)
+    if backward:
+        return LazyRows(backward, [x.index for x in leaves], mask, count, row_axes)
     return StoredRows(leaves, mask, count, row_axes)
 
 
-def _read_pair(
-    grads: PyTree, params: PyTree, extra_args: Mapping[str, Any], task_set: TaskSet
-) -> Any:
-    task_set = dataclasses.replace(task_set, paired=False)
-    first = read_rows(grads, params, extra_args, task_set=task_set)
-    if (others := extra_args.get("other_grads")) is None:
-        raise TypeError(
-            "This aggregator needs the same tasks' gradients on a second, independent "
-            "batch: call tx.update(grads, state, params, other_grads=others), or "
-            "surgery.apply_gradients(state, grads, other_grads=others) for a "
-            "TrainState."
-        )
-    try:
-        like = row_like(grads) if params is None else params
-        return PairedRows(first, read_rows(others, like, extra_args, task_set=task_set))
-    except ValueError as error:
-        raise ValueError(f"In other_grads: {error}") from error
-
-
-def _lazy_indices(paths: list[KeyPath], leaves: list[Any]) -> list[int]:
+def _common_backward(paths: list[KeyPath], leaves: list[Any]) -> Backward:
     for path, leaf in zip(paths, leaves):
-        if not isinstance(leaf, Lazy) or leaf.backward is not leaves[0].backward:
+        if not is_lazy([leaf]) or leaf.backward is not leaves[0].backward:
             raise TypeError(
                 "Lazy gradients must all come from one call, but the one at "
                 f"{describe(path)} is from elsewhere, or has been replaced. Make them "
                 "arrays with to_dense before you mix or change them."
             )
-    return [leaf.index for leaf in leaves]
+    return leaves[0].backward
 
 
 def _read_leaf(path: KeyPath, value: Any) -> Any:
-    if isinstance(value, Lazy):
-        return value
-    if isinstance(value, Factored):
+    if isinstance(value, Lazy | Factored):
         return value.from_user(describe(path))
     dtype = getattr(value, "dtype", None)
     if dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
@@ -122,7 +109,11 @@ def _read_leaf(path: KeyPath, value: Any) -> Any:
 
 
 def _compare(
-    paths: list[KeyPath], leaves: list[Leaf], params: PyTree, like: str
+    paths: list[KeyPath],
+    leaves: list[Leaf],
+    varying: list[meshes.Axes],
+    params: PyTree,
+    like: str,
 ) -> meshes.Axes:
     """Returns the `shard_map` axes over which the gradients vary and `params` don't."""
     entries = bare_leaves(params)
@@ -136,14 +127,14 @@ def _compare(
                 "eqx.filter(model, eqx.is_inexact_array)."
             )
     extra = []
-    for path, leaf, (_, param) in zip(paths, leaves, entries):
+    for path, leaf, axes, (_, param) in zip(paths, leaves, varying, entries):
         if leaf.shape[1:] != jnp.shape(param):
             raise ValueError(
                 f"The gradient at {describe(path)} has shape {leaf.shape}, and {like} "
                 f"has shape {jnp.shape(param)} there. {_REMEDY}"
             )
         own = meshes.varying(param)
-        extra.append(tuple(axis for axis in _varying(leaf) if axis not in own))
+        extra.append(tuple(axis for axis in axes if axis not in own))
     row_axes = max(extra, key=len)
     for path, axes, (_, param) in zip(paths, extra, entries):
         if set(axes) - set(row_axes) or set(row_axes) & set(meshes.varying(param)):
@@ -155,16 +146,20 @@ def _compare(
     return row_axes
 
 
-def _row_axes_without_params(leaves: list[Any], num_tasks: int | None) -> meshes.Axes:
+def _row_axes_without_params(
+    leaves: list[Any],
+    varying: list[meshes.Axes],
+    backward: Backward | None,
+    num_tasks: int | None,
+) -> meshes.Axes:
     """An array's type shows that it is divided, but not along which dimension."""
     # An axis that divides the rows does so in every leaf.
-    each = list(map(_varying, leaves))
-    axes = [x for x in each[0] if all(x in own for own in each)]
+    axes = [x for x in varying[0] if all(x in own for own in varying)]
     doubtful = axes
-    if all(isinstance(leaf, Lazy) for leaf in leaves):
-        axes = [x for x in axes if x in leaves[0].backward.loss_axes]
+    if backward:
+        axes = [x for x in axes if x in backward.loss_axes]
         doubtful = [
-            x for x in axes if any(x in y.backward.param_axes[y.index] for y in leaves)
+            x for x in axes if any(x in backward.param_axes[y.index] for y in leaves)
         ]
     if unknown := tuple(x for x in doubtful if lax.axis_size(x) > 1):
         problem = (
@@ -178,11 +173,6 @@ def _row_axes_without_params(leaves: list[Any], num_tasks: int | None) -> meshes
         # With a row for every task it is the parameters, unless a mean was forgotten.
         warnings.warn(f"{problem} Taking it to be the parameters.", stacklevel=2)
     return tuple(x for x in axes if x not in doubtful)
-
-
-def _varying(leaf: Any) -> meshes.Axes:
-    held = leaf.param if isinstance(leaf, Lazy) else leaf
-    return meshes.varying(*jax.tree.leaves(held))
 
 
 def _count_rows(

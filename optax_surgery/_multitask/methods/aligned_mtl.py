@@ -11,6 +11,7 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.solvers.spectrum import spectrum
 from optax_surgery._rows.geometry import Geometry
 
@@ -20,7 +21,7 @@ def aligned_mtl(
     *,
     preference: arguments.PerTask | None = None,
     scale_mode: Literal["min", "median", "rmse"] = "min",
-) -> lift.Aggregator:
+) -> Aggregator:
     """Aligned-MTL: makes the gradients orthogonal and equally long, then averages.
 
     It sets all singular values of the Jacobian J to one value s: `J = A diag(sigma) B'`

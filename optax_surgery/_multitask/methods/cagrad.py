@@ -11,6 +11,7 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, epsilon
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.solvers import active_set
 from optax_surgery._rows.geometry import Geometry
 
@@ -24,7 +25,7 @@ class _Search(NamedTuple):
     steps: jax.Array
 
 
-def cagrad(num_tasks: NumTasks, *, c: arguments.Scalar = 0.4) -> lift.Aggregator:
+def cagrad(num_tasks: NumTasks, *, c: arguments.Scalar = 0.4) -> Aggregator:
     """CAGrad: the update near the mean that does the most for the worst-off task.
 
     With g0 the mean gradient, `d` maximises `min_i g_i . d` over the ball

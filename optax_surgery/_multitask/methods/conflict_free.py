@@ -6,13 +6,14 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.solvers.spectrum import pseudo_solve
 from optax_surgery._rows.geometry import Geometry
 
 
 def conflict_free(
     num_tasks: NumTasks, *, preference: arguments.PerTask | None = None
-) -> lift.Aggregator:
+) -> Aggregator:
     """ConFIG: the direction at equal angles to all the tasks' gradients.
 
     For that unit vector e, the update's length is `sum_i g_i . e`. e lies along

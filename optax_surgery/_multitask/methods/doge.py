@@ -12,12 +12,13 @@ from optax_surgery._core.mixture_weights import MixtureMemory, reweight, uniform
 from optax_surgery._core.numerics import saturate, softmax
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._rows.geometry import Geometry
 
 
 def doge(
     num_tasks: NumTasks, *, step_size: arguments.Scalar, target: Hashable | None = None
-) -> lift.Aggregator:
+) -> Aggregator:
     """DoGE: moves weight to the domains whose gradients help the others, or a target.
 
     Each step sets `w = softmax(log w + step_size * x)`, with `x_i = g_i . sum_j g_j`,

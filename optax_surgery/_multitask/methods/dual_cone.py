@@ -7,6 +7,7 @@ from jax import lax
 from optax_surgery._core import arguments
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.solvers import active_set
 from optax_surgery._rows.geometry import Geometry
 
@@ -16,7 +17,7 @@ _MATRIX_ELEMENTS = 2**20
 
 def upgrad(
     num_tasks: NumTasks, *, preference: arguments.PerTask | None = None
-) -> lift.Aggregator:
+) -> Aggregator:
     """UPGrad: moves each gradient just enough to conflict with no task, then averages.
 
     With P the projection on the cone `{x : g_j . x >= 0 for all j}`,
@@ -50,7 +51,7 @@ def _project_each(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
 
 def dualproj(
     num_tasks: NumTasks, *, preference: arguments.PerTask | None = None
-) -> lift.Aggregator:
+) -> Aggregator:
     """DualProj: the update nearest to the mean gradient that conflicts with no task.
 
     With P the projection on the cone `{x : g_j . x >= 0 for all j}`,

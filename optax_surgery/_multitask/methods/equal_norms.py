@@ -8,13 +8,14 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import mean
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.methods import preferences
 from optax_surgery._rows.geometry import Geometry
 
 
 def equal_norms(
     num_tasks: NumTasks, *, preference: arguments.PerTask | None = None
-) -> lift.Aggregator:
+) -> Aggregator:
     """Norm balancing: brings every row to the mean of the rows' norms, and sums.
 
     `w_i = mean(n) / n_i`, and 0 for a zero row. This is jaxpi's `grad_norm`, the usual

@@ -1,5 +1,6 @@
 """ExcessMTL: weights that follow each task's distance from its optimum."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,8 @@ from optax_surgery._core.numerics import (
 from optax_surgery._core.paths import PyTree, refill
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
-from optax_surgery._rows.rows import Rows
+from optax_surgery._multitask.call import Call, Weights
+from optax_surgery._multitask.method import Aggregator, Method
 from optax_surgery._rows.stored import StoredRows
 
 
@@ -37,7 +39,7 @@ def excess_mtl(
     step_size: arguments.Scalar = 1.0,
     warmup_steps: int = 0,
     all_boxes: bool = False,
-) -> lift.Aggregator:
+) -> Aggregator:
     """ExcessMTL: moves weight to the tasks with the most loss that can be removed.
 
     A task's risk is `r = sum(g^2 / sqrt(Q))` over coordinates, where Q sums its squared
@@ -79,15 +81,16 @@ def excess_mtl(
             weights, logits, roots, baseline, jnp.zeros(count, "int32")
         )
 
-    def weigh(rows: Rows, state: ExcessMTLState, _: lift.ExtraArgs) -> Any:
-        state = _learn(rows.stored(), state, step_size, warmup)
-        return lift.Weights(state.task_weights), state
+    def weigh(call: Call, state: ExcessMTLState) -> Any:
+        state = _learn(call.rows.stored(), state, step_size, warmup)
+        return Weights(state.task_weights), state
 
-    def step(rows: Rows, *args: Any) -> Any:
-        return stages.step(rows.stored(), *args)
+    def step(call: Call, state: ExcessMTLState) -> Any:
+        call = dataclasses.replace(call, rows=call.rows.stored())
+        weights, state = weigh(call, state)
+        return call.combine(weights), state
 
-    stages = lift.Stages.from_weights(task_set, weigh)
-    return lift.aggregator(init, lift.Stages(task_set, step, weigh))
+    return Method(init, step, task_set, weigh=weigh).as_aggregator()
 
 
 @jax.jit

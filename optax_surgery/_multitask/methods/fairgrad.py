@@ -1,4 +1,25 @@
-"""Alpha-fair allocation of the update between tasks, and Nash bargaining."""
+"""Alpha-fair allocation of the update between tasks, and Nash bargaining.
+
+The update is `d = sum_i w_i g_i`, with `w_i (g_i . d) ** alpha = q_i` for each task.
+
+1. Write `g_i = n_i u_i` with unit vectors u, whose cosines are C. Let `a_i = w_i n_i`
+   be the length that d takes along `u_i`. Then `g_i . d = n_i (C a)_i`, and the
+   equation is `a_i n_i ** (alpha - 1) (C a)_i ** alpha = q_i`.
+2. A task at right angles to the rest has `(C a)_i = a_i`, and so takes the length
+   `alone_i = (q_i n_i ** (1 - alpha)) ** (1 / (1 + alpha))`. In those terms,
+
+       C a = alone * (a / alone) ** (-1 / alpha).
+
+   The code calls the left side supply, and the right side demand.
+3. Scaling `alone` scales a alike. So `alone` is found in logarithms and brought to at
+   most 1, and its scale is applied to the update at the end.
+4. Demand falls as a grows. So supply minus demand is the gradient of a convex function
+   of `a > 0`, with Hessian `C + diag(demand / (alpha a))`. Newton's method descends it.
+   A step is halved until the slope at its end has turned by at most half of the first.
+5. If some rows cancel, that function has no minimum, and their lengths would grow for
+   ever. A ridge on C, as small as rounding allows, stops them. It is dropped for the
+   last steps unless it meets over half of the demand.
+"""
 
 import functools
 from typing import NamedTuple
@@ -11,6 +32,7 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, epsilon, saturate
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.methods import preferences
 from optax_surgery._multitask.solvers.spectrum import noise_level
 from optax_surgery._rows.geometry import Geometry
@@ -30,7 +52,7 @@ def fairgrad(
     *,
     alpha: arguments.Scalar = 1.0,
     preference: arguments.PerTask | None = None,
-) -> lift.Aggregator:
+) -> Aggregator:
     """FairGrad: shares progress between the tasks, more evenly as `alpha` grows.
 
     The weights `w > 0` solve `g_i . d = w_i ** (-1 / alpha)` for every task. Identical
@@ -75,7 +97,7 @@ def nash_mtl(
     *,
     max_norm: arguments.Scalar | None = None,
     preference: arguments.PerTask | None = None,
-) -> lift.Aggregator:
+) -> Aggregator:
     """Nash-MTL: the update that maximises the product of the tasks' improvements.
 
     That is the Nash bargaining solution: `w_i (g_i . d) = 1` for every task. The update

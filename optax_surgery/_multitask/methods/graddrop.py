@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from optax_surgery._core import arguments, prng
 from optax_surgery._core.tasks import NumTasks, TaskSet
-from optax_surgery._multitask import lift
+from optax_surgery._multitask.call import Call
+from optax_surgery._multitask.method import Aggregator, Method
 from optax_surgery._multitask.methods.coordinatewise import on_real_parts
-from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import StoredRows
 
 
@@ -23,7 +23,7 @@ def graddrop(
     *,
     leak: arguments.Scalar | arguments.PerTask = 0.0,
     key: prng.Key = 0,
-) -> lift.Aggregator:
+) -> Aggregator:
     """GradDrop: keeps each coordinate's positive entries or its negative, at random.
 
     The positive ones are kept with probability `(1 + sum_i g_i / sum_i |g_i|) / 2`, and
@@ -46,11 +46,12 @@ def graddrop(
     leaks = arguments.per_task("leak", leak, count, shared=True, minimum=0, maximum=1)
     prng.check(key)
 
-    def step(rows: Rows, state: GradDropState, _: lift.ExtraArgs) -> Any:
-        return _step(rows.stored(), state, leaks)
+    def step(call: Call, state: GradDropState) -> Any:
+        return _step(call.rows.stored(), state, leaks)
 
-    stages = lift.Stages(task_set, step)
-    return lift.aggregator(lambda _: GradDropState(prng.data(key)), stages)
+    return Method(
+        lambda _: GradDropState(prng.data(key)), step, task_set
+    ).as_aggregator()
 
 
 @jax.jit

@@ -10,6 +10,7 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, mean
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._rows.geometry import Geometry
 from optax_surgery._rows.reading import read_losses
 
@@ -29,7 +30,7 @@ def gradnorm(
     alpha: arguments.Scalar = 1.5,
     learning_rate: arguments.Scalar = 0.025,
     initial_weights: arguments.PerTask | None = None,
-) -> lift.Aggregator:
+) -> Aggregator:
     """GradNorm: learns to give slower tasks larger gradients. Needs `task_losses=`.
 
     Algorithm 1 of the paper: combine the rows with w, then descend

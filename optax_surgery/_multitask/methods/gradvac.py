@@ -11,6 +11,7 @@ from optax_surgery._core import arguments, prng
 from optax_surgery._core.numerics import divide, epsilon
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.methods.pcgrad import random_orders
 from optax_surgery._rows.geometry import Geometry
 
@@ -26,7 +27,7 @@ class GradVacMemory(NamedTuple):
 
 def gradvac(
     num_tasks: NumTasks, *, beta: arguments.Scalar = 0.5, key: prng.Key = 0
-) -> lift.Aggregator:
+) -> Aggregator:
     """Gradient Vaccine: PCGrad towards each pair's usual cosine, instead of 0.
 
     Each task's gradient visits the others in a random order. Where its cosine with one

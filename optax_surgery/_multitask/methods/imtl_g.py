@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from optax_surgery._core.numerics import divide, epsilon
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.solvers.spectrum import pseudo_solve
 from optax_surgery._rows.geometry import Geometry
 
 
-def imtl_g(num_tasks: NumTasks) -> lift.Aggregator:
+def imtl_g(num_tasks: NumTasks) -> Aggregator:
     """IMTL-G: the update with the same projection on every gradient's direction.
 
     The weights sum to 1 and may be negative, so identical gradients g give g. They are

@@ -9,12 +9,13 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, saturate
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._rows.geometry import Geometry
 
 
 def krum(
     num_tasks: NumTasks, *, num_byzantine: int, num_selected: int = 1
-) -> lift.Aggregator:
+) -> Aggregator:
     """Krum: the mean of the rows that are closest to their nearest neighbours.
 
     A row's score is the sum of its squared distances to the

@@ -10,7 +10,8 @@ from optax_surgery._core.numerics import mean_weights
 from optax_surgery._core.paths import PyTree
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
-from optax_surgery._rows.rows import Rows
+from optax_surgery._multitask.call import Call, Weights
+from optax_surgery._multitask.method import Aggregator, Method
 
 
 class LinearState(NamedTuple):
@@ -22,7 +23,7 @@ class RandomWeightsState(NamedTuple):
     key: jax.Array
 
 
-def average(num_tasks: NumTasks) -> lift.Aggregator:
+def average(num_tasks: NumTasks) -> Aggregator:
     """The mean of the rows: the baseline for every other method.
 
     Returns:
@@ -38,7 +39,7 @@ def average(num_tasks: NumTasks) -> lift.Aggregator:
 
 def weighted_sum(
     num_tasks: NumTasks, *, weights: arguments.PerTask | None = None
-) -> lift.Aggregator:
+) -> Aggregator:
     """The sum of `weights[i]` times row i; by default the plain sum.
 
     The weights aren't renormalised when `row_mask` leaves tasks out.
@@ -52,7 +53,7 @@ def weighted_sum(
     return _fixed(task_set, arguments.per_task("weights", weights, task_set.count))
 
 
-def random_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> lift.Aggregator:
+def random_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> Aggregator:
     """Random gradient weighting: a weighted mean of the rows, drawn at each step.
 
     The weights are `softmax(z)`, with z standard normal. `random_loss_weights` does the
@@ -73,25 +74,25 @@ def random_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> lift.Aggregator
         weights = jnp.zeros(count, lift.state_dtype(params))
         return RandomWeightsState(weights, prng.data(key))
 
-    def weigh(rows: Rows, state: RandomWeightsState, _: lift.ExtraArgs) -> Any:
+    def weigh(call: Call, state: RandomWeightsState) -> Any:
         kept, used = prng.advance(state.key)
-        weights = prng.softmax_weights(used, rows.live)
-        return lift.Weights(weights), RandomWeightsState(weights, kept)
+        weights = prng.softmax_weights(used, call.live)
+        return Weights(weights), RandomWeightsState(weights, kept)
 
-    return lift.aggregator(init, lift.Stages.from_weights(task_set, weigh))
+    return Method.from_weights(init, weigh, task_set).as_aggregator()
 
 
-def _fixed(task_set: TaskSet, vector: Any) -> lift.Aggregator:
+def _fixed(task_set: TaskSet, vector: Any) -> Aggregator:
     """With no `vector`, the weights are those of the mean."""
 
     def init(params: PyTree) -> LinearState:
         return LinearState(jnp.zeros(task_set.count, lift.state_dtype(params)))
 
-    def weigh(rows: Rows, state: LinearState, _: lift.ExtraArgs) -> Any:
+    def weigh(call: Call, state: LinearState) -> Any:
         if vector is None:
-            weights = mean_weights(rows.live, rows.dtype)
+            weights = mean_weights(call.live, call.rows.dtype)
         else:
-            weights = jnp.where(rows.live, jnp.asarray(vector, rows.dtype), 0)
-        return lift.Weights(weights), LinearState(weights)
+            weights = jnp.where(call.live, jnp.asarray(vector, call.rows.dtype), 0)
+        return Weights(weights), LinearState(weights)
 
-    return lift.aggregator(init, lift.Stages.from_weights(task_set, weigh))
+    return Method.from_weights(init, weigh, task_set).as_aggregator()

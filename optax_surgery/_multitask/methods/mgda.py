@@ -7,11 +7,12 @@ import numpy as np
 from optax_surgery._core.numerics import divide
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.solvers import active_set
 from optax_surgery._rows.geometry import Geometry
 
 
-def mgda(num_tasks: NumTasks, *, normalize: bool = False) -> lift.Aggregator:
+def mgda(num_tasks: NumTasks, *, normalize: bool = False) -> Aggregator:
     """MGDA: the shortest weighted mean of the gradients, which harms no task.
 
     It conflicts with no task: `g_i . d >= |d|^2`. It is never longer than the shortest

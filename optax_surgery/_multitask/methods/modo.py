@@ -6,13 +6,14 @@ import jax.numpy as jnp
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import saturate
 from optax_surgery._core.tasks import NumTasks, TaskSet
-from optax_surgery._multitask import lift
+from optax_surgery._multitask.call import Call
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.methods.two_batches import (
     Learned,
+    cross,
     on_simplex,
     on_two_batches,
 )
-from optax_surgery._rows.paired import PairedRows
 
 
 def modo(
@@ -20,7 +21,7 @@ def modo(
     *,
     step_size: arguments.Scalar = 0.1,
     penalty: arguments.Scalar = 0.1,
-) -> lift.Aggregator:
+) -> Aggregator:
     """MoDo: MGDA for noisy gradients, from two batches. Needs `other_grads=`.
 
     It takes one step towards `mgda`'s weights at each call. With J1 the rows and J2
@@ -44,8 +45,8 @@ def modo(
     arguments.number("step_size", step_size, minimum=0)
     arguments.number("penalty", penalty, minimum=0)
 
-    def step(rows: PairedRows, weights: jax.Array) -> Learned:
-        return _descend(weights, *rows.cross(weights), rows.live, step_size, penalty)
+    def step(call: Call, weights: jax.Array) -> Learned:
+        return _descend(weights, *cross(call, weights), call.live, step_size, penalty)
 
     return on_two_batches(TaskSet.of(num_tasks), step)
 

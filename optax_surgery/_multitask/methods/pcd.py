@@ -12,6 +12,7 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, epsilon
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.solvers import active_set
 from optax_surgery._rows.geometry import Geometry
 
@@ -31,7 +32,7 @@ def pcd(
     tau: arguments.Scalar | arguments.PerTask = 0.02,
     beta: arguments.Scalar = 0.999,
     primary: Hashable = _FIRST_ROW,
-) -> lift.Aggregator:
+) -> Aggregator:
     """PCD: follows one task as closely as it can while every other still improves.
 
     With `h_i` the gradient over its running root-mean-square norm, x is the point

@@ -10,6 +10,7 @@ from jax import lax
 from optax_surgery._core import arguments, prng
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._rows.geometry import Geometry
 
 
@@ -22,7 +23,7 @@ def pcgrad(
     *,
     reduction: Literal["mean", "sum"] = "mean",
     key: prng.Key = 0,
-) -> lift.Aggregator:
+) -> Aggregator:
     """PCGrad: projects each task's gradient away from those that it conflicts with.
 
     Algorithm 1 of the paper: start from `v = g_i`, visit the other tasks in a random
@@ -78,7 +79,7 @@ def _project_in_turn(
 
 def ppcgrad(
     num_tasks: NumTasks, *, reduction: Literal["mean", "sum"] = "mean"
-) -> lift.Aggregator:
+) -> Aggregator:
     """Parallel PCGrad: makes all projections at once, against the original gradients.
 
     `w_j = 1 - sum_i min(g_i . g_j, 0) / |g_j|^2`. It is deterministic, equals `pcgrad`

@@ -10,13 +10,14 @@ from optax_surgery._core import arguments
 from optax_surgery._core.chunks import map_each
 from optax_surgery._core.numerics import divide, mean, mean_weights, saturate
 from optax_surgery._core.tasks import NumTasks, TaskSet
-from optax_surgery._multitask import lift
+from optax_surgery._multitask.call import Call
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.methods.two_batches import (
     Learned,
+    cross,
     on_simplex,
     on_two_batches,
 )
-from optax_surgery._rows.paired import PairedRows
 
 # Far past the point where a step ends at a corner of the simplex.
 _LARGEST_PRODUCT = 1e12
@@ -30,7 +31,7 @@ def sdmgrad(
     step_size: arguments.Scalar = 10.0,
     momentum: arguments.Scalar = 0.5,
     iterations: int = 20,
-) -> lift.Aggregator:
+) -> Aggregator:
     """SDMGrad: `modo`, pulled towards a preferred direction. Needs `other_grads=`.
 
     A is `J1 J2'` over the squared mean of the roots of its diagonal. Each call takes
@@ -71,9 +72,10 @@ def sdmgrad(
         arguments.integer("iterations", iterations),
     )
 
-    def step(rows: PairedRows, weights: jax.Array) -> Learned:
-        columns, scales = map_each(rows.cross, jnp.eye(rows.count, dtype=rows.dtype), 1)
-        return _iterate(weights, columns.T, scales, rows.live, *options)
+    def step(call: Call, weights: jax.Array) -> Learned:
+        basis = jnp.eye(call.rows.count, dtype=call.rows.dtype)
+        columns, scales = map_each(lambda x: cross(call, x), basis, 1)
+        return _iterate(weights, columns.T, scales, call.live, *options)
 
     return on_two_batches(task_set, step)
 

@@ -10,14 +10,14 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, per_row
 from optax_surgery._core.paths import Vector
 from optax_surgery._core.tasks import NumTasks, TaskSet
-from optax_surgery._multitask import lift
+from optax_surgery._multitask.call import Call
+from optax_surgery._multitask.method import Aggregator, Method
 from optax_surgery._multitask.methods.coordinatewise import on_real_parts
 from optax_surgery._rows.dense import Dense
-from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import StoredRows
 
 
-def trimmed_mean(num_tasks: NumTasks, *, trim: int) -> lift.Aggregator:
+def trimmed_mean(num_tasks: NumTasks, *, trim: int) -> Aggregator:
     """Trimmed mean: averages each coordinate, without `trim` entries at each end.
 
     A NaN counts as the greatest entry, so up to `trim` of them are outvoted. `trim` is
@@ -42,10 +42,10 @@ def trimmed_mean(num_tasks: NumTasks, *, trim: int) -> lift.Aggregator:
             f"trim={trim} leaves none of {count} rows. Use at most {(count - 1) // 2}."
         )
 
-    def step(rows: Rows, state: optax.EmptyState, _: lift.ExtraArgs) -> Any:
-        return _trim(rows.stored(), trim), state
+    def step(call: Call, state: optax.EmptyState) -> Any:
+        return _trim(call.rows.stored(), trim), state
 
-    return lift.aggregator(optax.init_empty_state, lift.Stages(task_set, step))
+    return Method(optax.init_empty_state, step, task_set).as_aggregator()
 
 
 @jax.jit

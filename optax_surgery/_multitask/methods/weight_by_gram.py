@@ -12,6 +12,8 @@ from optax_surgery._core import arguments, buffers
 from optax_surgery._core.paths import PyTree, describe
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.call import ExtraArgs
+from optax_surgery._multitask.method import Aggregator
 from optax_surgery._rows.geometry import Geometry
 
 
@@ -20,7 +22,7 @@ def weight_by_gram(
     fn: Callable[..., Any],
     *,
     init: Callable[[], PyTree] | None = None,
-) -> lift.Aggregator:
+) -> Aggregator:
     """Combines the rows with the weights `fn(stats)`, given `task_stats` of the rows.
 
     A masked task appears to `fn` as a zero row, and its weight is ignored.
@@ -59,9 +61,7 @@ def weight_by_gram(
         raise TypeError(f"init must be a function that makes the memory, got {init!r}.")
     _check_takes("init", init, "init()")
 
-    def solve(
-        tasks: Geometry, memory: PyTree, extra_args: lift.ExtraArgs
-    ) -> lift.Solution:
+    def solve(tasks: Geometry, memory: PyTree, extra_args: ExtraArgs) -> lift.Solution:
         named = extra_args | {"row_mask": tasks.live}
         form = "fn(stats, memory, *, row_mask, **extra_args)"
         _check_takes("With init, fn", fn, form, tasks.stats, memory, **named)

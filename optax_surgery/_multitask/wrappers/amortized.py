@@ -1,6 +1,6 @@
 """Measuring the tasks' geometry now and then, and not at every step."""
 
-from collections.abc import Sequence
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,9 @@ from optax_surgery._core.norms import vector_norms
 from optax_surgery._core.numerics import divide, inverse_scale, nan_where, saturate
 from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._multitask import lift
-from optax_surgery._multitask.wrappers import average_gram, measure_on
+from optax_surgery._multitask.call import Call, Weights
+from optax_surgery._multitask.method import Aggregator, Method, Rule
+from optax_surgery._multitask.wrappers import average_gram
 from optax_surgery._multitask.wrappers.average_gram import FAR, AverageGram
 from optax_surgery._rows.geometry import Geometry, from_gram
 from optax_surgery._rows.rows import Rows
@@ -32,12 +34,12 @@ class AmortizedState(NamedTuple):
 
 
 def amortized(
-    aggregator: lift.Aggregator,
+    aggregator: Aggregator,
     *,
     every_k: int,
     decay: arguments.Scalar = 0.5,
     sketch_size: int | None = None,
-) -> lift.Aggregator:
+) -> Aggregator:
     """Measures the tasks every `every_k` calls, and weights them by a running average.
 
     At every call, `aggregator` solves from that average, under the call's own mask and
@@ -66,9 +68,7 @@ def amortized(
       >>> print(tx.update(jnp.array([[4.0, 0.0], [0.0, 2.0]]), state)[0].round(4))
       [2. 1.]
     """
-    inner, selections = measure_on.taken_apart(
-        arguments.transformation("aggregator", aggregator)
-    )
+    inner = Method.of(aggregator)
     period = min(arguments.integer("every_k", every_k), _LONGEST_PERIOD)
     decay = arguments.decay_rate("decay", decay, below=1)
     gram_of = average_gram.measuring(sketch_size)
@@ -91,19 +91,15 @@ def amortized(
         # Outside `jit`, `cond` would compile its branches at every call.
         return measure() if due else keep()
 
-    def step_on(
-        leaves: Sequence[int],
-        rows: Rows,
-        state: AmortizedState,
-        extra_args: lift.ExtraArgs,
-    ) -> tuple[Vector, AmortizedState]:
+    def step(rule: Rule, call: Call, state: AmortizedState) -> tuple[Vector, Any]:
+        rows, leaves = call.rows, rule.leaves(call)
         lacking = rows.live & average_gram.overdue(state.average, decay)
         due = (state.phase <= 0) | lacking.any()
         average, broken, jumped = refresh(rows.subset(leaves), state.average, due)
         average = rows.replicate(average, axes=2)
         gram = nan_where(jnp.diag(broken), average.gram)
         tasks = from_gram(average.scaled._replace(value=gram), rows.live)
-        weights, inner_state = rule(tasks, state.inner_state, extra_args)
+        weights, inner_state = rule.solve(tasks, state.inner_state, call.extra_args)
         vector = _without_overflow(weights).apply(rows)
 
         (length,) = vector_norms([lax.stop_gradient([vector[i] for i in leaves])], 0)
@@ -117,11 +113,15 @@ def amortized(
         vector = [x * cut.astype(x.dtype) for x in vector]
         return vector, AmortizedState(inner_state, phase, average)
 
-    def step(rows: Rows, *args: Any) -> tuple[Vector, AmortizedState]:
-        return step_on(range(rows.num_leaves), rows, *args)
+    def around(rule: Rule) -> Method:
+        return Method(
+            init,
+            functools.partial(step, rule),
+            task_set,
+            measuring=lambda leaves: around(rule.on(leaves)),
+        )
 
-    tx = lift.aggregator(init, lift.Stages(task_set, step, step_on=step_on))
-    return measure_on.on_common_leaves(tx, selections)
+    return around(rule).as_aggregator()
 
 
 @jax.custom_batching.custom_vmap
@@ -136,7 +136,7 @@ def _(size: int, is_mapped: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
 
 
 @jax.jit
-def _without_overflow(weights: lift.Weights) -> lift.Weights:
+def _without_overflow(weights: Weights) -> Weights:
     """Weights made for earlier rows may overflow with these; a scale saturates."""
     multiplier = jnp.minimum(inverse_scale(jnp.abs(weights.value).sum()), 1)
     scale = saturate((1 if weights.scale is None else weights.scale) / multiplier)
@@ -144,7 +144,7 @@ def _without_overflow(weights: lift.Weights) -> lift.Weights:
 
 
 @jax.jit
-def _expected_length(tasks: Geometry, weights: lift.Weights) -> jax.Array:
+def _expected_length(tasks: Geometry, weights: Weights) -> jax.Array:
     """How long the update would be, on rows like those of the average."""
     norms = saturate(tasks.stats.norms)
     lengths = saturate(weights.value * norms)

@@ -12,7 +12,7 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide
 from optax_surgery._core.scaling import Scaled, inverse, sum_grams
 from optax_surgery._core.tasks import TaskSet
-from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Method, Rule
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.summaries import sketched_gram
 
@@ -56,10 +56,9 @@ class Updated(NamedTuple):
     jumped: jax.Array
 
 
-def rule_of(aggregator: lift.Aggregator, wrapper: str) -> tuple[lift.Rule, TaskSet]:
+def rule_of(method: Method, wrapper: str) -> tuple[Rule, TaskSet]:
     """What turns an average into weights, and the tasks that it is for."""
-    own = lift.stages_of(aggregator)
-    if own is None or own.rule is None or own.task_set is None:
+    if method.rule is None or method.task_set is None:
         raise TypeError(
             "aggregator must get its weights from the Gram matrix, as pcgrad(3) does. "
             "One that reads each coordinate or a second batch, as graddrop or modo "
@@ -67,7 +66,7 @@ def rule_of(aggregator: lift.Aggregator, wrapper: str) -> tuple[lift.Rule, TaskS
             "Put chains and shared_only around amortized, not inside it. per_leaf may "
             "go around it too, but then makes lazy rows dense."
         )
-    return own.rule, own.task_set
+    return method.rule, method.task_set
 
 
 def measuring(sketch_size: int | None) -> Callable[[Rows], Scaled]:

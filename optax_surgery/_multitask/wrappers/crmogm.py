@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_surgery._core import arguments
+from optax_surgery._core import arguments, buffers
 from optax_surgery._core.numerics import saturate
 from optax_surgery._core.paths import PyTree
-from optax_surgery._core.transformation import transformation
-from optax_surgery._multitask import lift
+from optax_surgery._multitask.call import Call, Weights
+from optax_surgery._multitask.method import Aggregator, Method
 from optax_surgery._rows.geometry import Geometry
-from optax_surgery._rows.rows import Rows
 
 
 class CRMOGMState(NamedTuple):
@@ -21,9 +20,7 @@ class CRMOGMState(NamedTuple):
     started: jax.Array
 
 
-def crmogm(
-    aggregator: lift.Aggregator, *, alpha: arguments.Scalar = 0.9
-) -> lift.Aggregator:
+def crmogm(aggregator: Aggregator, *, alpha: arguments.Scalar = 0.9) -> Aggregator:
     """CR-MOGM: combines the rows with a running average of a method's weights.
 
     `w_t = alpha w_(t-1) + (1 - alpha) v_t`, starting at the first v, which damps the
@@ -43,7 +40,7 @@ def crmogm(
       Manipulation and Beyond, 2022.
       https://proceedings.neurips.cc/paper_files/paper/2022/file/f91bd64a3620aad8e70a27ad9cb3ca57-Paper-Conference.pdf
     """
-    inner = arguments.transformation("aggregator", aggregator)
+    inner = Method.of(aggregator)
     alpha = arguments.decay_rate("alpha", alpha, maximum=1)
 
     def init(params: PyTree) -> CRMOGMState:
@@ -60,35 +57,25 @@ def crmogm(
         )
 
     def smoothed(weigh: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapped(tasks: Geometry | Rows, state: CRMOGMState, extra: Any) -> Any:
-            own, inner_state = weigh(tasks, state.inner_state, extra)
-            weights, state = _smooth(state, inner_state, tasks.live, alpha)
-            # A user's own transformation doesn't say whether it leaves rows out.
-            if isinstance(own, lift.Weights) and own.kept is None:
-                return lift.Weights(weights), state
-            return _without_outvoted(weights, inner_state, tasks.live), state
+        def wrapped(tasks: Geometry | Call, state: CRMOGMState, *extra: Any) -> Any:
+            own, inner_state = weigh(tasks, state.inner_state, *extra)
+            weights, new_state = _smooth(state, inner_state, tasks.live, alpha)
+            new_state = buffers.cast_like(new_state, state)
+            # Only a method's own weights show that it leaves no rows out.
+            if weigh is not inner.step and own.kept is None:
+                return Weights(weights), new_state
+            return _without_outvoted(weights, inner_state, tasks.live), new_state
 
         return wrapped
 
-    own = lift.stages_of(inner)
-    if own and own.rule:
-        stages = lift.Stages.from_rule(own.task_set, smoothed(own.rule), own.can_vmap)
-        return lift.aggregator(init, stages)
-    if own and own.weigh:
-        stages = lift.Stages.from_weights(own.task_set, smoothed(own.weigh))
-        return lift.aggregator(init, stages)
-
-    def around_any(
-        updates: PyTree, state: CRMOGMState, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, CRMOGMState]:
-        """A user's own transformation gives its weights only through its state."""
-        weigh = smoothed(
-            lambda _, x, __: inner.update(updates, x, params, **extra_args)
-        )
-        tx = lift.aggregator(init, lift.Stages.from_weights(None, weigh))
-        return tx.update(updates, state, params, **extra_args)
-
-    return transformation(init, around_any)
+    if inner.rule:
+        rule = inner.rule._replace(solve=smoothed(inner.rule.solve))
+        return Method.from_rule(init, rule, inner.task_set).as_aggregator()
+    # Either of them leaves the weights in the state.
+    weigh = smoothed(inner.weigh or inner.step)
+    return Method.from_weights(
+        init, weigh, inner.task_set, inner.is_paired
+    ).as_aggregator()
 
 
 def _smooth(
@@ -105,12 +92,10 @@ def _smooth(
     )
 
 
-def _without_outvoted(
-    weights: jax.Array, inner_state: Any, live: jax.Array
-) -> lift.Weights:
+def _without_outvoted(weights: jax.Array, inner_state: Any, live: jax.Array) -> Weights:
     """A row that isn't finite, and that the method left out, gets no past weight."""
     if not hasattr(inner_state, "task_norms"):
-        return lift.Weights(weights)
+        return Weights(weights)
     outvoted = jnp.isnan(inner_state.task_norms) & (inner_state.task_weights == 0)
     weights = jnp.where(outvoted, 0, weights)
-    return lift.Weights(weights, kept=live & (weights != 0))
+    return Weights(weights, kept=live & (weights != 0))

@@ -13,10 +13,11 @@ from optax_surgery._core import arguments, buffers
 from optax_surgery._core.numerics import divide, mean, promoting, widen
 from optax_surgery._core.paths import PyTree
 from optax_surgery._multitask import lift
-from optax_surgery._multitask.wrappers import average_gram, measure_on
+from optax_surgery._multitask.call import Weights
+from optax_surgery._multitask.method import Aggregator, Method
+from optax_surgery._multitask.wrappers import average_gram
 from optax_surgery._rows.geometry import from_gram
-from optax_surgery._rows.reading import read_mask, read_rows
-from optax_surgery._rows.trees import row_like
+from optax_surgery._rows.reading import read_mask
 
 
 class GradientBalancer(NamedTuple):
@@ -38,7 +39,7 @@ class GradientBalancerState(NamedTuple):
 
 
 def gradient_balancer(
-    aggregator: lift.Aggregator,
+    aggregator: Aggregator,
     *,
     decay: arguments.Scalar = 0.5,
     sketch_size: int | None = None,
@@ -74,9 +75,7 @@ def gradient_balancer(
       >>> print(state.task_weights.round(4))
       [0.25 0.75]
     """
-    inner, selections = measure_on.taken_apart(
-        arguments.transformation("aggregator", aggregator)
-    )
+    inner = Method.of(aggregator)
     decay = arguments.decay_rate("decay", decay, below=1)
     gram_of = average_gram.measuring(sketch_size)
     rule, task_set = average_gram.rule_of(inner, "gradient_balancer")
@@ -105,16 +104,15 @@ def gradient_balancer(
         params = extra_args.pop("params", None)
         if params is None:
             _warn_of_pair(grads)
-        rows = read_rows(grads, params, extra_args, task_set=task_set)
-        if selections:
-            rows = rows.subset(measure_on.find(selections, row_like(grads)))
+        call = inner.read(grads, params, extra_args)
+        rows = call.rows.subset(rule.leaves(call))
         old, dtype = state.average, state.task_weights.dtype
         measured = optax.tree.cast(gram_of(rows), dtype)
         average = average_gram.update(old, measured, rows.live, decay).average
         # With no past to keep, the average forgets any task that a measurement lacks.
         known = average.presence > 0
         tasks = from_gram(average.scaled, known)
-        weights, inner_state = rule(
+        weights, inner_state = rule.solve(
             tasks,
             _with_memory(inner.init(jnp.zeros(())), state.memory),
             {"loss_mask": rows.live} | extra_args,
@@ -145,7 +143,7 @@ def gradient_balancer(
 
 
 @jax.jit
-def _as_shares(weights: lift.Weights, known: jax.Array, last: jax.Array) -> jax.Array:
+def _as_shares(weights: Weights, known: jax.Array, last: jax.Array) -> jax.Array:
     """A scale is positive, and so cancels."""
     values = divide(weights.value, jnp.abs(weights.value).max())
     values = jnp.where(known, values, mean(values, known))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from optax_surgery._core import buffers, scan_axes
 from optax_surgery._core.boxes import is_box, unboxed
 from optax_surgery._core.paths import refill
-from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Init
 from optax_surgery._multitask.wrappers import leaf_keys
 
 
@@ -26,7 +26,7 @@ class Layers:
     `init` makes the state of one layer.
     """
 
-    init: lift.Init
+    init: Init
     shape: tuple[int, ...]
     axis: int | None
 

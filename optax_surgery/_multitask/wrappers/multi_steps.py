@@ -1,5 +1,6 @@
 """Gradient accumulation ahead of surgery."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from optax_surgery._core.numerics import divide, per_row, wide, widen
 from optax_surgery._core.paths import PyTree, refill
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._core.transformation import transformation
+from optax_surgery._multitask.wrappers import probes
 from optax_surgery._rows.reading import read_counts, read_rows
 from optax_surgery._rows.trees import as_update, refill_grads
 
@@ -104,13 +106,12 @@ def multi_steps(
                 (total * per_row(stretch, total).astype(total.dtype)).astype(x.dtype)
                 for total, x in zip(sums, arrays)
             ]
-            with task_set.check_call(extra_args).in_force():
-                result, inner_state = inner.update(
-                    refill_grads(updates, means),
-                    state.inner_state,
-                    params,
-                    **(extra_args | masks),
-                )
+            grads, extra = refill_grads(updates, means), extra_args | masks
+            run = functools.partial(
+                inner.update, grads, state.inner_state, params, **extra
+            )
+            probes.check_task_keys(task_set.check_call(extra_args), run)
+            result, inner_state = run()
             vector = jax.tree.leaves(
                 as_update(jax.tree.leaves(result), updates, params)
             )

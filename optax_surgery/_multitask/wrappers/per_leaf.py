@@ -9,25 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._core import arguments, scan_axes
+from optax_surgery._core import scan_axes
 from optax_surgery._core.boxes import is_box, unboxed
 from optax_surgery._core.paths import PyTree, Vector, describe, refill
-from optax_surgery._core.transformation import is_empty, transformation
-from optax_surgery._multitask import lift
+from optax_surgery._core.transformation import is_empty
+from optax_surgery._multitask.call import Call, Weights
+from optax_surgery._multitask.method import Aggregator, Method, Rule
 from optax_surgery._multitask.wrappers import leaf_keys
 from optax_surgery._multitask.wrappers.layer_states import Layers
 from optax_surgery._rows import by_layer
 from optax_surgery._rows.geometry import Geometry, from_gram
-from optax_surgery._rows.lazy.rows import LazyRows
-from optax_surgery._rows.products import to_dense
-from optax_surgery._rows.reading import read_rows
-from optax_surgery._rows.rows import Rows
-from optax_surgery._rows.trees import as_update, is_factored_leaf, row_like
 
 
 def per_leaf(
-    aggregator: lift.Aggregator, *, scan_axis: scan_axes.ScanAxis = None
-) -> lift.Aggregator:
+    aggregator: Aggregator, *, scan_axis: scan_axes.ScanAxis = None
+) -> Aggregator:
     """Runs `aggregator` on each leaf alone, with a state and a random key of its own.
 
     `optax.tree.get(state, "task_cosines")` shows the conflict in each leaf.
@@ -50,8 +46,7 @@ def per_leaf(
       >>> jax.tree.map(float, update)
       {'a': 0.0, 'b': 1.0}
     """
-    inner = arguments.transformation("aggregator", aggregator)
-    stages = lift.stages_of(inner)
+    inner = Method.of(aggregator)
     scan_axes.check(scan_axis)
 
     def find_layers(params: PyTree) -> list[Layers]:
@@ -63,7 +58,7 @@ def per_leaf(
             return inner.init(jnp.zeros(()))
         bare, layers = unboxed(params), find_layers(params)
         # Our own state keeps a box around what is sharded as the parameter is.
-        leaves = jax.tree.leaves(params if stages else bare, is_leaf=is_box)
+        leaves = jax.tree.leaves(params if inner.task_set else bare, is_leaf=is_box)
         leaves = [x for x in leaves if not is_empty(x)]
         columns = zip(*map(Layers.start, layers, leaves, _starts(layers)))
         if layers[0].axis is not None and jax.tree_util.all_leaves([bare]):
@@ -77,80 +72,19 @@ def per_leaf(
             leaf.check(own)
         return states
 
-    def step(
-        own: lift.Stages,
-        layers: list[Layers] | None,
-        rows: Rows,
-        state: Any,
-        extra_args: lift.ExtraArgs,
-    ) -> tuple[Vector, Any]:
-        layers = layers or [Layers(inner.init, (), None)] * rows.num_leaves
-        states, axes = split(state, layers), [x.axis for x in layers]
-        if own.rule:
-            weights, states = zip(*_solve_each(own, rows, layers, states, extra_args))
-            vector = by_layer.reduce(lift.Weights.apply, list(weights), rows, axes)
-            return vector, _merge(state, states)
-        # In memory, or lazy rows would take a pass for each leaf.
-        flat = by_layer.unstacked(rows, axes)
-
-        def run(i: int, state: Any) -> tuple[jax.Array, Any]:
-            (part,), state = own.step(flat.subset([i]), state, extra_args)
-            return part, state
-
-        vector, states = _in_turn(run, layers, states)
+    def step(call: Call, state: Any) -> tuple[Vector, Any]:
+        layers = find_layers(call.like_params())
+        states = split(state, layers)
+        if inner.rule and not inner.rule.masks:
+            vector, states = _at_once(inner.rule, call, layers, states)
+        else:
+            vector, states = _in_turn(inner, call, layers, states)
         return vector, _merge(state, states)
 
-    def around_any(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
-        if isinstance(read_rows(updates, params), LazyRows):
-            updates = to_dense(updates)
-        layers = find_layers(row_like(updates) if params is None else params)
-        entries = jax.tree.leaves_with_path(updates, is_leaf=is_factored_leaf)
-        weights = [None] * len(entries) if params is None else jax.tree.leaves(params)
-        calls: list[Any] = []
-        for (path, leaf), param, own in zip(entries, weights, layers):
-            grads, parts = [leaf], [param] * own.count
-            if own.axis is not None:
-                grads = list(scan_axes.unstack(to_dense(leaf), own.axis + 1))
-            if param is not None:
-                parts = list(scan_axes.unstack(param, own.axis))
-            calls += zip(itertools.repeat(path), grads, parts)
-
-        def run(i: int, own: Any) -> Any:
-            path, leaf, param = calls[i]
-            try:
-                return inner.update(leaf, own, param, **extra_args)
-            except ValueError as error:
-                raise ValueError(
-                    f"In per_leaf, at {describe(path)}: {error}"
-                ) from error
-
-        vector, states = _in_turn(run, layers, split(state, layers))
-        return as_update(vector, updates, params), _merge(state, states)
-
-    def on_layers(
-        own: lift.Stages,
-        updates: PyTree,
-        state: Any,
-        params: PyTree = None,
-        **extra_args: Any,
-    ) -> tuple[PyTree, Any]:
-        rows = read_rows(updates, params, extra_args, task_set=own.task_set)
-        layers = find_layers(row_like(updates) if params is None else params)
-        each = lift.Stages(own.task_set, functools.partial(step, own, layers))
-        vector, state = each.run(rows, state, extra_args)
-        return as_update(vector, updates, params), state
-
-    if not stages:
-        return transformation(init, around_any)
-    if scan_axis is not None:  # it needs the tree, which stages don't see
-        return transformation(init, functools.partial(on_layers, stages))
-    each = functools.partial(step, stages, None)
-    return lift.aggregator(init, lift.Stages(stages.task_set, each))
+    return Method(init, step, inner.task_set, inner.is_paired).as_aggregator()
 
 
-def _blank(inner: lift.Aggregator) -> Any:
+def _blank(inner: Method) -> Any:
     """The structure of one leaf's state."""
     return jax.eval_shape(inner.init, jax.ShapeDtypeStruct((), "float32"))
 
@@ -161,11 +95,30 @@ def _starts(layers: list[Layers]) -> list[int]:
 
 
 def _in_turn(
-    run: Callable[[int, Any], tuple[jax.Array, Any]],
-    layers: list[Layers],
-    states: list[Any],
+    method: Method, call: Call, layers: list[Layers], states: list[Any]
 ) -> tuple[Vector, Any]:
-    """Each leaf's update and state, from `run(number, state)` of each layer."""
+    """Each leaf's update and state, from a step on each of its layers."""
+    axes = [leaf.axis for leaf in layers]
+    # In memory, or lazy rows would take a pass for each leaf.
+    rows = by_layer.unstacked(call.rows, axes)
+    others = call.other_rows and by_layer.unstacked(call.other_rows, axes)
+    entries = jax.tree.leaves_with_path(call.like_params())
+    params = [
+        (path, None if call.params is None else part)
+        for (path, param), axis in zip(entries, axes)
+        for part in scan_axes.unstack(param, axis)
+    ]
+
+    def run(i: int, state: Any) -> tuple[jax.Array, Any]:
+        path, param = params[i]
+        batches = rows.subset([i]), others and others.subset([i])
+        one = Call(*batches, jax.tree.structure(0), param, call.extra_args)
+        try:
+            (part,), state = method.step(one, state)
+        except ValueError as error:
+            raise ValueError(f"In per_leaf, at {describe(path)}: {error}") from error
+        return part, state
+
     flat = [x for leaf, state in zip(layers, states) for x in leaf.unstack(state)]
     own = leaf_keys.apart(flat[0], functools.partial(run, 0))
     results = (run(i, own(state, i)) for i, state in enumerate(flat))
@@ -177,15 +130,12 @@ def _in_turn(
     return vector, new_states
 
 
-def _solve_each(
-    stages: Any,
-    rows: Rows,
-    layers: list[Layers],
-    states: list[Any],
-    extra_args: lift.ExtraArgs,
-) -> list[tuple[lift.Weights, Any]]:
-    """For all layers at once, since a GPU waits for the host at every branch."""
-    grams = by_layer.scaled_grams(rows, [x.axis for x in layers])
+def _at_once(
+    rule: Rule, call: Call, layers: list[Layers], states: list[Any]
+) -> tuple[Vector, Any]:
+    """Solves for all layers together, since a GPU waits for the host at each branch."""
+    rows, axes = call.rows, [leaf.axis for leaf in layers]
+    grams = by_layer.scaled_grams(rows, axes)
     tasks = jax.vmap(from_gram, (0, None))(grams, rows.live)
     count = len(grams.scale)
 
@@ -199,19 +149,20 @@ def _solve_each(
         pairs = zip(lax.split(x, [leaf.count for leaf in layers]), layers)
         return [part.squeeze(0) if leaf.axis is None else part for part, leaf in pairs]
 
-    def rule(tasks: Geometry, state: Any) -> tuple[lift.Weights, Any]:
-        return stages.rule(tasks, state, extra_args)
+    def solve(tasks: Geometry, state: Any) -> tuple[Weights, Any]:
+        return rule.solve(tasks, state, call.extra_args)
 
     stacked = jax.tree.map(join, *states)
     first_tasks, first = jax.tree.map(lambda x: x[0], (tasks, stacked))
-    own = leaf_keys.apart(first, functools.partial(rule, first_tasks))
+    own = leaf_keys.apart(first, functools.partial(solve, first_tasks))
     stacked = jax.vmap(own)(stacked, jnp.arange(count, dtype=jnp.int32))
-    if stages.can_vmap:
-        solved = jax.vmap(rule)(tasks, stacked)
+    if rule.can_vmap:
+        solved = jax.vmap(solve)(tasks, stacked)
     else:
-        each = [rule(*x) for x in _split(jnp.unstack, (tasks, stacked))]
+        each = [solve(*x) for x in _split(jnp.unstack, (tasks, stacked))]
         solved = jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
-    return _split(cut, rows.replicate(solved, axes=3))
+    weights, new_states = zip(*_split(cut, rows.replicate(solved, axes=3)))
+    return by_layer.reduce(Weights.apply, list(weights), rows, axes), new_states
 
 
 def _split(cut: Callable[[jax.Array], Any], tree: PyTree) -> list[PyTree]:

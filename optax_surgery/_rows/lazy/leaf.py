@@ -93,6 +93,10 @@ class Lazy(metaclass=_NamesTheRemedy):
     def dtype(self) -> jnp.dtype:
         return jnp.result_type(self.param)
 
+    def from_user(self, where: str) -> "Lazy":
+        """Nothing can have been done to it."""
+        return self
+
     def __repr__(self) -> str:
         return f"Lazy({self.dtype}{list(self.shape)}: see surgery.to_dense)"
 

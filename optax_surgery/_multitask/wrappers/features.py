@@ -12,7 +12,8 @@ from optax_surgery._autodiff import differentiation, mapping, with_modules
 from optax_surgery._core import arguments, buffers
 from optax_surgery._core.paths import PyTree
 from optax_surgery._core.tasks import TaskSet
-from optax_surgery._multitask import lift
+from optax_surgery._multitask.method import Aggregator
+from optax_surgery._multitask.wrappers import probes
 from optax_surgery._rows.reading import read_mask
 
 
@@ -27,7 +28,7 @@ class FeatureSurgery(NamedTuple):
 def feature_surgery(
     trunk: differentiation.Function,
     heads: differentiation.Functions,
-    aggregator: lift.Aggregator,
+    aggregator: Aggregator,
     *,
     has_aux: bool = False,
     chunk_size: int | None = None,
@@ -88,7 +89,7 @@ def feature_surgery(
         # Zeros, since the state may be shaped and sharded like the features.
         floats = jax.eval_shape(lambda: run_trunk(params, args)[0])
         state = inner.init(buffers.zeros_like(floats))
-        lift.warn_of_optimizer(state, "feature_surgery", "the heads")
+        probes.warn_of_optimizer(inner, floats, "feature_surgery", "the heads")
         return state
 
     def value_and_grad(
@@ -128,8 +129,9 @@ def feature_surgery(
         named = losses if count == len(losses) else None
         task_set = TaskSet(count).check(**{"The result of heads": named})
         extra_args.setdefault("task_losses", values)
-        with task_set.check_call(extra_args).in_force():
-            resolved, state = inner.update(stacked, state, floats, **extra_args)
+        update = functools.partial(inner.update, stacked, state, floats, **extra_args)
+        probes.check_task_keys(task_set.check_call(extra_args), update)
+        resolved, state = update()
         grads = jax.tree.map(operator.add, trunk_back(resolved)[0], direct)
         return ((losses, (trunk_aux, heads_aux)) if has_aux else losses), grads, state
 

@@ -22,7 +22,7 @@ import optax_surgery as surgery
 from benchmarks import compiled, lazy
 from benchmarks.scaling import in_units
 from benchmarks.timing import table
-from benchmarks.transformer import LARGE, MEDIUM, SEVEN_BILLION
+from experiments.transformer import LARGE, MEDIUM, SEVEN_BILLION
 
 ROWS, EXAMPLES = 16, 10_000
 SHAPES = [(4096, 4096), (4096, 8192), (8192, 4096), (4096,)]

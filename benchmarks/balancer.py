@@ -11,7 +11,7 @@ import optax
 import optax_surgery as surgery
 from benchmarks import lazy, steps, timing
 from benchmarks.models import Model
-from benchmarks.transformer import SMALL, Transformer
+from experiments.transformer import SMALL, Transformer
 
 WEIGHTED, MEASUREMENT = "The step, with weights", "A measurement"
 SEEDS, STEPS = 4, 100

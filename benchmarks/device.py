@@ -14,7 +14,7 @@ import numpy as np
 
 import optax_surgery as surgery
 from benchmarks import balancer, lazy, timing
-from benchmarks.transformer import SMALL, Transformer
+from experiments.transformer import SMALL, Transformer
 
 TINY = Transformer(64, 2, 256, 8, 32)
 # 130M parameters, so that all contenders fit in 16 GB together.

@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 import optax_surgery as surgery
 from benchmarks import steps, timing
 from benchmarks.models import Model
-from benchmarks.transformer import LARGE, MEDIUM, SMALL, Transformer
+from experiments.transformer import LARGE, MEDIUM, SMALL, Transformer
 
 DOMAINS, EXAMPLES = 4, 10_000
 PLAIN, AMORTIZED = "Plain step", "`amortized(nash_mtl)`, mixed batches"

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks.transformer import Transformer
+from experiments.transformer import Transformer
 from tests.helpers import random_tree
 from tests.zoo import KEY, ROWS, score
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.transformer import Transformer
+from experiments.transformer import Transformer
 
 BATCH_SIZE, LENGTH = 16, 32
 LEARNING_RATES = (2e-3, 1.5e-2)

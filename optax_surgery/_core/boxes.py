@@ -64,21 +64,6 @@ def reboxed(tree: Any, leaves: list[Any]) -> Any:
     return jax.tree.unflatten(structure, new)
 
 
-def boxed_rows(param: Any, rows: jax.Array, all_boxes: bool) -> Any:
-    """`[rows, *param.shape]`, boxed as `param` is, with no mesh axis for the rows."""
-    if is_variable(param):
-        box = jax.tree.map(lambda _: rows, param)
-        box.set_metadata(metadata_of_rows(param.get_metadata()))
-        return box
-    if not is_box(param):
-        return rows
-    from optax_surgery._core import (
-        linen_boxes,  # Flax is installed, or there'd be no box
-    )
-
-    return linen_boxes.boxed_rows(param, rows, all_boxes)
-
-
 def metadata_of_rows(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """From that of an NNX variable."""
     return {

@@ -8,7 +8,13 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from optax_surgery._core import arguments, meshes
-from optax_surgery._core.boxes import boxed_rows, is_box, unboxed, with_row_axis
+from optax_surgery._core.boxes import (
+    is_box,
+    is_variable,
+    metadata_of_rows,
+    unboxed,
+    with_row_axis,
+)
 from optax_surgery._core.numerics import wide
 from optax_surgery._core.paths import PyTree
 from optax_surgery._core.transformation import is_empty
@@ -38,7 +44,7 @@ def stacked_zeros(
     if is_empty(params):
         return jnp.zeros(())
     return jax.tree.map(
-        lambda x: boxed_rows(x, stack(unboxed(x)), all_boxes), params, is_leaf=is_box
+        lambda x: _boxed_rows(x, stack(unboxed(x)), all_boxes), params, is_leaf=is_box
     )
 
 
@@ -57,3 +63,18 @@ def cast_like(tree: PyTree, like: PyTree) -> PyTree:
 def add(total: PyTree, tree: PyTree) -> PyTree:
     """Adds, keeping the dtypes and shardings of `total`."""
     return jax.tree.map(jnp.add, total, cast_like(tree, total))
+
+
+def _boxed_rows(param: Any, rows: jax.Array, all_boxes: bool) -> Any:
+    """`[rows, *param.shape]`, boxed as `param` is, with no mesh axis for the rows."""
+    if is_variable(param):
+        box = jax.tree.map(lambda _: rows, param)
+        box.set_metadata(metadata_of_rows(param.get_metadata()))
+        return box
+    if not is_box(param):
+        return rows
+    from optax_surgery._core import (
+        linen_boxes,  # Flax is installed, or there'd be no box
+    )
+
+    return linen_boxes.boxed_rows(param, rows, all_boxes)

@@ -9,7 +9,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import optax_surgery as surgery
-from benchmarks.transformer import Transformer
+from experiments.transformer import Transformer
 from tests import zoo
 from tests.helpers import as_matrix, assert_close, assert_equal, random_tree
 from tests.rows.factored.test_factored_rows import mixed_grads

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_surgery as surgery
 from benchmarks import compiled, lazy
-from benchmarks.transformer import LARGE
+from experiments.transformer import LARGE
 from tests.helpers import assert_close, random_tree
 from tests.sharded.meshes import assert_placed, each_kind, make_mesh, place, with_rows
 

@@ -71,7 +71,7 @@ def _first_slope(tx: Aggregator, like: PyTree, count: int) -> jax.Array:
         update, state = tx.update(
             grads, carry[1], params, task_losses=jnp.ones(count), other_grads=grads
         )
-        return optax.tree.sum(update), state, carry[2] + 1
+        return optax.tree.vdot(update, params), state, carry[2] + 1
 
     start = jnp.zeros(()), tx.init(params), 0
     return lax.while_loop(lambda x: (x[0] == 0) & (x[2] < _MOST_STEPS), step, start)[0]

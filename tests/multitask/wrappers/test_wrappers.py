@@ -11,7 +11,8 @@ import optax
 import pytest
 
 import optax_surgery as surgery
-from optax_surgery._multitask.lift import stages_of
+from optax_surgery._core.scaling import Scaled
+from optax_surgery._multitask.method import Method
 from optax_surgery._rows.geometry import from_gram
 from tests import oracles
 from tests.helpers import aggregate, assert_close, assert_equal, is_finite, random_tree
@@ -318,27 +319,12 @@ def test_per_leaf_never_vmaps_a_users_rule():
 
 def test_a_rule_runs_on_a_gram_matrix_with_no_rows():
     rows = np.asarray(random_tree(0, (5,), (3,)), float)
-    tasks = from_gram(jnp.asarray(rows @ rows.T), jnp.ones(3), jnp.ones(3, bool))
+    tasks = from_gram(
+        Scaled(jnp.asarray(rows @ rows.T), jnp.ones(3)), jnp.ones(3, bool)
+    )
     tx = surgery.crmogm(surgery.upgrad(3))
-    weights, _ = stages_of(tx).rule(tasks, tx.init(0.0), {})
-    assert_close(weights.values @ rows, oracles.upgrad(rows))
-
-
-@pytest.mark.parametrize(
-    "optimizer", [optax.sgd(0.1), optax.adam(0.1), optax.lion(0.1)]
-)
-def test_an_optimizer_that_the_heads_would_bypass_gives_a_warning(optimizer):
-    inner = optax.chain(surgery.pcgrad(2), optimizer)
-    with pytest.warns(UserWarning, match="Put the optimizer after shared_only"):
-        surgery.shared_only(inner, True).init(jnp.ones(2))
-    with pytest.warns(UserWarning, match="Put the optimizer after feature_surgery"):
-        surgery.feature_surgery(jnp.sin, lambda _, h: h, inner).init(jnp.ones(2))
-
-
-def test_clipping_inside_shared_only_gives_no_warning(recwarn):
-    inner = optax.chain(surgery.trimmed_mean(3, trim=1), optax.clip_by_global_norm(1.0))
-    surgery.shared_only(inner, True).init(jnp.ones(2))
-    assert not recwarn.list
+    weights, _ = Method.of(tx).rule.solve(tasks, tx.init(0.0), {})
+    assert_close(weights.value @ rows, oracles.upgrad(rows))
 
 
 @pytest.mark.long

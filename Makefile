@@ -10,6 +10,7 @@ OFFLINE ?= unshare --map-root-user --net
 
 .PHONY: demo test test-long test-newest-jax lint docs bench bench-peers papers comparisons
 .PHONY: accelerators compile-for-h100 compile-for-tpu integrations check-device
+.PHONY: install-oldest
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/multitask_digits.py
@@ -20,11 +21,21 @@ test: $(VENV)/.test
 test-long: $(VENV)/.test
 	$(call pytest,long,$(ARGS))
 
-# The extras hold JAX back for Flax NNX, so this runs all but NNX on the newest release.
+# The extras hold JAX back for Flax NNX, so NNX's tests run before the upgrade.
+# conftest.py says which others depend on JAX's version.
+NNX_TESTS = $(wildcard tests/test_*nnx*.py tests/*/test_*nnx*.py)
 test-newest-jax: $(VENV)/.test
+	JAX_NUM_CPU_DEVICES=8 $(PYTEST) --quick-compile $(NNX_TESTS) $(ARGS)
 	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts jax
 	rm $(VENV)/.test
-	$(call pytest,not long,--ignore-glob '*nnx*' $(ARGS))
+	$(call pytest,newest_jax,--ignore-glob 'tests/*nnx*.py' $(ARGS))
+
+# The least versions that pyproject.toml allows, as exact requirements.
+OLDEST = $(shell sed -n 's/^dependencies = //p' pyproject.toml | tr -d '[],' | tr '>' =)
+install-oldest: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[test,lint,docs]" \
+		$(or $(OLDEST),$(error pyproject.toml must give its dependencies on one line))
+	touch $(VENV)/.test $(VENV)/.lint $(VENV)/.docs
 
 # XLA's flags and the number of devices are fixed when JAX starts, hence three runs.
 # A worker takes whole files, whose tests share compiled programs, and has one core.

@@ -22,6 +22,26 @@ settings.load_profile("seeded")
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000)
 
+# The newest JAX runs all of these, however long...
+USE_JAX_INTERNALS = (
+    "tests/autodiff/",
+    "tests/core/",
+    "tests/jaxpr/",
+    "tests/rows/",
+    "tests/sharded/test_lazy_rows.py",
+    "tests/sharded/test_random_programs.py",
+)
+# ...and the other short tests but these, which check maths or code on the host. The
+# contract, the checkpoints and the docstrings still run every transform there.
+ALIKE_ON_ANY_JAX = (
+    "tests/diagnostics/test_plots.py",
+    "tests/every_transform/test_aggregator_rules.py",
+    "tests/examples/",
+    "tests/experiments/",
+    "tests/multitask/methods/",
+    "tests/sampling/",
+)
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -29,6 +49,15 @@ def pytest_addoption(parser):
         action="store_true",
         help="turn XLA's optimizations off, which halves the time for tiny programs",
     )
+    parser.addoption(
+        "--seeds", default="0:9", help="the random programs to try, as START:STOP"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "program_seed" in metafunc.fixturenames:
+        start, stop = map(int, metafunc.config.getoption("seeds").split(":"))
+        metafunc.parametrize("program_seed", range(start, stop))
 
 
 def pytest_configure(config):
@@ -46,8 +75,15 @@ def pytest_runtest_setup(item):
         pytest.fail("This test is about XLA's default flags: drop --quick-compile.")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
-    """Starts the longest files first, so that the workers finish together."""
+    for item in items:
+        if item.nodeid.startswith(USE_JAX_INTERNALS) or not (
+            item.get_closest_marker("long") or item.nodeid.startswith(ALIKE_ON_ANY_JAX)
+        ):
+            item.add_marker("newest_jax")
+
+    # The longest files start first, so that the workers finish together.
     longest = {"contract", "hard_jacobians", "pod_training", "scratch"}
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 

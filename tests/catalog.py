@@ -167,6 +167,16 @@ def named(names):
 # The Gram-based methods share all but their solver, so one can stand for them.
 KINDS_OF_STATE = named("average pcgrad excess_mtl crmogm grab pair_grab") + WRAPPERS
 
+# A Gram-based method sees only the geometry, however its rows are held or sharded. So
+# the sweeps over those take one with no memory (mgda), one with a key (pcgrad), one
+# with an array (gradvac), and any that asks more of its rows, as krum and modo do. A
+# new method is in them until it is listed here.
+LIKE_ANOTHER = named("""
+    weight_by_gram ppcgrad upgrad dualproj cagrad imtl_g aligned_mtl conflict_free
+    fairgrad nash_mtl pcd equal_norms doge own_method
+""")
+REPRESENTATIVES = [row for row in TRANSFORMS if row not in LIKE_ANOTHER]
+
 BALANCERS = {
     "famo": {},
     "uncertainty_weighting": {},

@@ -44,16 +44,34 @@ def as_vector(tree):
     return np.concatenate([np.asarray(x, float).ravel() for x in jax.tree.leaves(tree)])
 
 
-def assert_close(actual, expected, tol=1e-5):
-    """Leaf by leaf, within `tol` of the expected leaf's largest entry."""
+def weighted_sum(grads, weights):
+    """Of the rows of each leaf, in double precision."""
+
+    def combine(x):
+        wide = np.asarray(x).astype(complex if np.iscomplexobj(x) else float)
+        return np.tensordot(np.asarray(weights, float), wide, 1)
+
+    return jax.tree.map(combine, grads)
+
+
+def assert_close(actual, expected, tol=1e-5, *, sizes=None):
+    """Leaf by leaf, within `tol` of the expected leaf's largest finite entry.
+
+    `sizes` replaces those entries, for a tree with a leaf whose true value is 0.
+    """
     if isinstance(actual, jax.Array | np.ndarray):
         expected = np.asarray(expected)
-    actual, expected = jax.tree.leaves(actual), jax.tree.leaves(expected)
+    actual, expected = jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)
     assert len(actual) == len(expected)
-    for a, b in zip(actual, expected):
-        assert np.shape(a) == np.shape(b)
+    for i, ((path, a), b) in enumerate(zip(actual, expected)):
+        where = f"leaf {jax.tree_util.keystr(path)}"
+        assert np.shape(a) == np.shape(b), (where, np.shape(a), np.shape(b))
         a, b = np.asarray(a).astype(complex), np.asarray(b).astype(complex)
-        assert np.abs(a - b).max(initial=0) <= tol * np.abs(b).max(initial=0), (a, b)
+        finite = np.isfinite(b)
+        assert (a[~finite] == b[~finite]).all(), (where, a, b)
+        size = np.abs(b[finite]).max(initial=0) if sizes is None else sizes[i]
+        error = np.abs(a[finite] - b[finite]).max(initial=0)
+        assert error <= tol * size, (where, f"off by {error} of {size}", a, b)
 
 
 assert_equal = functools.partial(assert_close, tol=0)

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import optax_surgery as surgery
 from tests import deep_zoo
-from tests.catalog import TRANSFORMS, extra_args
+from tests.catalog import REPRESENTATIVES, extra_args
 from tests.helpers import aggregate, assert_close, assert_equal, random_tree
-from tests.rows.lazy.test_lazy_rows import (
+from tests.rows.lazy.checks import (
     PARAMS,
     assert_products,
     dense_rows,
@@ -183,7 +183,7 @@ def test_bad_ids_and_counts(ids, counts, error, message):
 
 
 @pytest.mark.parametrize(
-    "row", [x for x in TRANSFORMS if x.stacked and not x.descends], ids=str
+    "row", [x for x in REPRESENTATIVES if x.stacked and not x.descends], ids=str
 )
 @pytest.mark.long
 def test_row_counts_are_a_mask_and_weight_nothing(row):

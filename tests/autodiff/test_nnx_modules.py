@@ -9,31 +9,11 @@ from flax import nnx
 
 import optax_surgery as surgery
 from tests import zoo
-from tests.helpers import assert_close, assert_equal, random_tree
+from tests.autodiff.nnx_model import Noisy, X, both, each_example, one
+from tests.helpers import assert_close, assert_equal
 
-X = random_tree(0, (4, 3))
 IDS = jnp.array([0, 1, 1, -1])
 each_way = pytest.mark.parametrize("lazy", [False, True])
-
-
-class Noisy(nnx.Module):
-    def __init__(self, frozen=False):
-        rngs = nnx.Rngs(0)
-        self.linear = nnx.Linear(3, 8, use_bias=False, rngs=rngs)
-        self.norm = nnx.BatchNorm(8, use_running_average=frozen, rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
-
-    def __call__(self, x):
-        return self.dropout(self.norm(self.linear(x)))
-
-
-def both(model, x):
-    y = model(x)
-    return jnp.stack([jnp.sin(y).sum(), (y**2).mean()])
-
-
-def one(model, x):
-    return both(model, x)[0]
 
 
 def held(*objects):
@@ -155,13 +135,6 @@ def test_a_module_of_parameters_alone_is_a_pytree():
     assert_close(jax.jit(lambda: f(model, model)[1])(), jax.jacrev(both)(model, X))
 
 
-def each_example(model, loss=one):
-    """From Flax's own way to give each example a random stream."""
-    axes = nnx.StateAxes({nnx.RngState: 0, ...: None})
-    with nnx.split_rngs(model, splits=len(X)):
-        return nnx.vmap(nnx.value_and_grad(loss), in_axes=(axes, 0))(model, X)
-
-
 @pytest.mark.parametrize(
     "options",
     [{}, {"lazy": True}, {"factored": True}, {"chunk_size": 1}],
@@ -193,23 +166,6 @@ def test_each_mixed_example_draws_its_own_mask(lazy):
     expected = jax.tree.map(lambda x: jnp.tensordot(shares, x, 1), each_example(theirs))
     assert_like(step(ours), expected)
     assert_equal(held(ours), held(theirs))
-
-
-@pytest.mark.parametrize("kind", ["Explicit", "Manual"])
-def test_examples_on_other_devices_draw_other_masks(kind):
-    if jax.device_count() < 2:
-        pytest.skip("needs 2 devices")
-    model = Noisy(frozen=True)
-
-    def losses_of(model, x):
-        return surgery.value_and_example_grads(one)(model, x)[0]
-
-    if kind == "Manual":
-        specs = dict(in_specs=(jax.P(), jax.P("x")), out_specs=jax.P("x"))
-        losses_of = jax.shard_map(losses_of, **specs)
-    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
-        losses = jax.jit(losses_of)(model, jax.device_put(X, jax.P("x")))
-    assert_close(losses, each_example(model)[0])
 
 
 def test_streams_among_the_arguments_of_examples():

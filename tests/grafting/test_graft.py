@@ -39,9 +39,10 @@ def test_by_leaf_with_a_schedule_and_a_warm_up():
 
 def test_global():
     updates, state = run(surgery.graft(ADAM, MOMENTUM, norm="global"))
-    m, d = (as_vector(run(tx)[0][2]) for tx in (ADAM, MOMENTUM))
-    assert_close(as_vector(updates[2]), graft_leaf(m, d))
-    assert_close(state.magnitude_norms, np.linalg.norm(m))
+    parents = [run(tx)[0][2] for tx in (ADAM, MOMENTUM)]
+    m, d = (np.linalg.norm(as_vector(x)) for x in parents)
+    assert_close(updates[2], jax.tree.map(lambda x: x * m / d, parents[1]))
+    assert_close(state.magnitude_norms, m)
 
 
 @pytest.mark.parametrize(

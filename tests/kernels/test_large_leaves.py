@@ -43,7 +43,8 @@ def test_any_scale_beside_a_broken_row(backend, count, dtype):
     tx, kept = surgery.weighted_sum(count), sizes <= 1
     update, _ = tx.update(grads, tx.init(grads), row_mask=kept)
     tolerance = 1e-5 if dtype == "float32" else 2**-8
-    assert_close(as_vector(update), as_matrix(grads)[kept].sum(0), tolerance)
+    expected = jax.tree.map(lambda x: np.asarray(x, float)[kept].sum(0), grads)
+    assert_close(update, expected, tolerance)
 
 
 def test_task_stats_can_be_differentiated(backend):

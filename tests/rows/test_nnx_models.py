@@ -8,12 +8,13 @@ from flax import nnx
 
 import optax_surgery as surgery
 from tests import zoo
-from tests.helpers import assert_close
-from tests.rows.factored.test_factored_rows import (
+from tests.helpers import as_vector, assert_close
+from tests.rows.factored.checks import (
     assert_equals_dense,
     assert_steps_alike,
 )
-from tests.rows.lazy import test_lazy_rows as test_lazy
+from tests.rows.lazy import checks as lazy_checks
+from tests.rows.products import sizes_of
 
 
 def embedding():
@@ -71,7 +72,7 @@ def test_lazy_rows_of_a_scanned_transformer():
     def loss(params, tokens):
         return zoo.score(nnx.merge(graph, params)(tokens))
 
-    test_lazy.assert_equals_dense(loss, params, tokens, 12)
+    lazy_checks.assert_equals_dense(loss, params, tokens, 12)
     in_blocks = surgery.value_and_mixed_grads(loss, 1)(params, tokens[:, 0] * 0, tokens)
     assert_close(in_blocks[0], [jax.vmap(loss, (None, 0))(params, tokens).mean()])
 
@@ -87,6 +88,6 @@ def test_lazy_rows_of_a_scanned_transformer():
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         for _ in range(2):
             step(model, optimizer, lazy)
-    moves = [test_lazy.flat(nnx.state(x)) - test_lazy.flat(params) for x in models]
-    assert moves[1].any()
-    assert_close(*moves, 1e-4)
+    moves = [jax.tree.map(jnp.subtract, nnx.state(x), params) for x in models]
+    assert as_vector(moves[1]).any()
+    assert_close(*moves, 1e-4, sizes=sizes_of(moves[1]))

@@ -7,7 +7,14 @@ import pytest
 
 import optax_surgery as surgery
 from tests import oracles
-from tests.helpers import as_matrix, as_vector, assert_close, assert_equal, random_tree
+from tests.helpers import (
+    as_matrix,
+    as_vector,
+    assert_close,
+    assert_equal,
+    random_tree,
+    weighted_sum,
+)
 
 SHAPES = {
     "big": (301, 457),
@@ -29,7 +36,7 @@ def test_products_match_float64(rows, dtype):
     combined = surgery.combine(grads, weights)
     assert combined["big"].dtype == dtype
     tolerance = 1e-5 if dtype == jnp.float32 else 2**-8
-    assert_close(as_vector(combined), np.asarray(weights) @ matrix, tolerance)
+    assert_close(combined, weighted_sum(grads, weights), tolerance)
 
 
 def test_complex_products_are_real():

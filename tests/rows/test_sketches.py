@@ -12,8 +12,8 @@ import optax_surgery as surgery
 from experiments.transformer import Transformer
 from tests import zoo
 from tests.helpers import as_matrix, assert_close, assert_equal, random_tree
-from tests.rows.factored.test_factored_rows import mixed_grads
-from tests.rows.lazy.test_lazy_rows import assert_equals_dense
+from tests.rows.factored.checks import mixed_grads
+from tests.rows.lazy.checks import assert_equals_dense
 
 long = pytest.mark.long
 sketch = jax.jit(surgery.sketch, static_argnums=1)

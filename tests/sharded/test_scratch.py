@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_surgery as surgery
-from tests.catalog import METHODS, ORDERINGS, extra_args
+from tests.catalog import METHODS, ORDERINGS, REPRESENTATIVES, extra_args
 from tests.sharded.meshes import make_mesh
 
 pytestmark = pytest.mark.default_flags
@@ -20,7 +20,8 @@ ROWS, SHAPES, SPECS = 16, [(1024, 2048), (2048, 1024)], [("fsdp", None), (None, 
 GRAM_BASED = [
     row
     for row in METHODS
-    if "task_cosines" in str(jax.eval_shape(row.tx.init, jnp.zeros(1)))
+    if row in REPRESENTATIVES
+    and "task_cosines" in str(jax.eval_shape(row.tx.init, jnp.zeros(1)))
 ]
 each_place = pytest.mark.parametrize("kind", [None, "Auto", "Explicit"])
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -79,7 +80,7 @@ def test_pcgrad(kind, dtype, masked):
 @pytest.mark.long
 @each_place
 @pytest.mark.parametrize("row", GRAM_BASED, ids=str)
-def test_every_gram_based_method(row, kind):
+def test_each_kind_of_gram_based_method(row, kind):
     assert share_of_update(row.build(num_tasks=ROWS), kind, "float32") <= 0.25
 
 

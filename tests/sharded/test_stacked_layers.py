@@ -1,5 +1,6 @@
 """`scan_axis` on meshes, against one device."""
 
+import contextlib
 import functools
 
 import jax
@@ -51,7 +52,8 @@ def on_a_mesh(name, kind, layout):
     grads, state = place(mesh, (GRADS, state), (grad_specs, state_specs))
     results = jax.jit(update)(grads, state, params)
     # Layers that are taken in turn lose a sharding that Auto axes don't show.
-    if (kind, layout) != ("Auto", "across") or name in ("rule", "graft"):
+    loses = (kind, layout) == ("Auto", "across") and name in ("large_state", "chain")
+    with pytest.raises(AssertionError) if loses else contextlib.nullcontext():
         assert_placed(mesh, results, (specs, state_specs))
     return results
 
@@ -59,16 +61,14 @@ def on_a_mesh(name, kind, layout):
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [
-        pytest.param("Auto", "within", marks=pytest.mark.long),
-        pytest.param("Auto", "across", marks=pytest.mark.long),
-        pytest.param("Explicit", "within", marks=pytest.mark.long),
+        ("Auto", "within"),
+        ("Auto", "across"),
+        ("Explicit", "within"),
         ("Explicit", "across"),
-        pytest.param("shard_map", "within", marks=pytest.mark.long),
+        ("shard_map", "within"),
     ],
 )
-@pytest.mark.parametrize(
-    "name", [x if x == "rule" else pytest.param(x, marks=pytest.mark.long) for x in TXS]
-)
+@pytest.mark.parametrize("name", TXS)
 @pytest.mark.long
 def test_matches_one_device(name, kind, layout):
     assert_close(on_a_mesh(name, kind, layout), on_one_device(name), 1e-4)

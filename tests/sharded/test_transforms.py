@@ -9,7 +9,16 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import optax_surgery as surgery
-from tests.catalog import METHODS, ORDERINGS, ROWS, TRANSFORMS, extra_args, named
+from tests.catalog import (
+    LIKE_ANOTHER,
+    METHODS,
+    ORDERINGS,
+    REPRESENTATIVES,
+    ROWS,
+    TRANSFORMS,
+    extra_args,
+    named,
+)
 from tests.helpers import assert_close, random_tree
 from tests.sharded.meshes import assert_placed, make_mesh, place, specs_of, with_rows
 
@@ -59,20 +68,18 @@ def is_one_of_many(row):
     return row in METHODS and row not in named(READERS)
 
 
-# Every transform runs with both its rows and its parameters sharded. With whole rows,
-# one runs for each way of reading them.
+# Each kind of transform runs with both its rows and its parameters sharded. With whole
+# rows, one runs for each way of reading them.
 READERS = "average pcgrad graddrop trimmed_mean excess_mtl grab pair_grab multi_steps"
 CASES = [pytest.param(row, None, marks=pytest.mark.long) for row in named(READERS)]
 CASES += [
     pytest.param(row, "rows", marks=pytest.mark.long if is_one_of_many(row) else ())
-    for row in TRANSFORMS
+    for row in REPRESENTATIVES
 ]
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
-@pytest.mark.parametrize(("row", "row_axis"), CASES, ids=str)
-def test_matches_one_device(row, kind, row_axis):
-    expected = on_one_device(row)
+def on_a_mesh(row, kind, row_axis):
+    """The jitted update, and what `run` needs with it."""
     mesh = make_mesh(kind.replace("shard_map", "Explicit"), rows=2, fsdp=2, model=2)
     params = place(mesh, random_tree(99, SHAPES), SPECS)
     state_specs = specs_of(state := row.tx.init(params))
@@ -86,15 +93,30 @@ def test_matches_one_device(row, kind, row_axis):
             in_specs=(grad_specs, state_specs, SPECS, P()),
             out_specs=(SPECS, state_specs),
         )
-    updates, state = run(
-        row,
-        jax.jit(update),
-        params,
-        place(mesh, state, state_specs),
-        lambda grads: place(mesh, grads, grad_specs),
-    )
+    state = place(mesh, state, state_specs)
+    return jax.jit(update), params, state, lambda x: place(mesh, x, grad_specs)
 
-    assert_placed(mesh, (updates[-1], state), (SPECS, state_specs))
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["Explicit", "shard_map"])
+@pytest.mark.parametrize("row", LIKE_ANOTHER, ids=str)
+def test_every_other_solver_keeps_the_types_that_a_mesh_checks(row, kind):
+    update, params, state, put = on_a_mesh(row, kind, "rows")
+    grads, extra = inputs(row, 0)
+    results = update.eval_shape(put(grads), state, params, extra)
+    types = jax.tree.map(jax.typeof, (results, (params, state)))
+    assert jax.tree.leaves(types[0]) == jax.tree.leaves(types[1])
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
+@pytest.mark.parametrize(("row", "row_axis"), CASES, ids=str)
+def test_matches_one_device(row, kind, row_axis):
+    expected = on_one_device(row)
+    update, params, start, put = on_a_mesh(row, kind, row_axis)
+    updates, state = run(row, update, params, start, put)
+
+    mesh = params["both"].sharding.mesh
+    assert_placed(mesh, (updates[-1], state), (SPECS, specs_of(start)))
     if (row.name, kind) == ("graddrop", "shard_map"):
         assert_keeps_one_sign(updates[0], inputs(row, 0)[0])
     elif (row.name, kind) == ("sketched_pair_grab", "shard_map"):

@@ -107,7 +107,7 @@ def settings():
 @pytest.mark.parametrize(("method", "count", "dtype"), list(settings()), ids=str)
 def test_results_are_close_to_float64(method, count, dtype):
     missed = set(misses(method, count, dtype))
-    assert missed <= EXPECTED_MISSES.get((method.name, count), set())
+    assert missed == EXPECTED_MISSES.get((method.name, count), set())
 
 
 def like_training(seed, size=200):

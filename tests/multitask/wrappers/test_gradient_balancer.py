@@ -11,7 +11,14 @@ import optax_surgery as surgery
 from optax_surgery import plots
 from tests import oracles
 from tests.catalog import METHODS, ROWS, extra_args
-from tests.helpers import as_matrix, assert_close, assert_equal, random_tree, types_of
+from tests.helpers import (
+    as_matrix,
+    assert_close,
+    assert_equal,
+    random_tree,
+    types_of,
+    weighted_sum,
+)
 from tests.multitask.wrappers.test_amortized_and_measure_on import (
     NEED_THE_ROWS,
     PARAMS,
@@ -138,10 +145,7 @@ def test_sketches_give_the_cosines_and_the_norms_are_exact(scale):
     for each in state, chained.inner_state:
         assert_close(each.task_norms / oracles.norms(rows), np.ones(3))
         assert 1e-5 < np.abs(each.task_cosines - units @ units.T).max() < 3 / 2**7
-    assert_close(
-        as_matrix(jax.tree.map(lambda x: x[None], update))[0],
-        chained.inner_state.task_weights @ rows,
-    )
+    assert_close(update, weighted_sum(grads, chained.inner_state.task_weights))
 
 
 @jax.jit

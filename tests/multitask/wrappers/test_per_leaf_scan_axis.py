@@ -58,13 +58,7 @@ INNER = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        x if x in ("pcgrad", "chain") else pytest.param(x, marks=pytest.mark.long)
-        for x in INNER
-    ],
-)
+@pytest.mark.parametrize("name", INNER)
 @pytest.mark.long
 def test_each_layer_is_a_leaf(name):
     state, flat_state = assert_as_if_unstacked(INNER[name])

@@ -1,4 +1,4 @@
-import functools
+"""Factored rows give what dense rows do, in less memory."""
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +9,15 @@ from flax.training.train_state import TrainState
 
 import optax_surgery as surgery
 from tests import zoo
-from tests.catalog import ROWS, TRANSFORMS, extra_args
+from tests.catalog import REPRESENTATIVES, ROWS, TRANSFORMS, extra_args
 from tests.helpers import as_matrix, assert_close, assert_equal, is_finite, random_tree
-
-
-def both_forms(loss, params, data, **options):
-    """The dense gradients by plain autodiff, and ours."""
-    dense = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(params, data)
-    f = surgery.value_and_example_grads(loss, factored=True, **options)
-    return dense, jax.jit(f)(params, data)[1]
-
-
-def flat(tree):
-    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)])
+from tests.rows.factored.checks import (
+    MIXED,
+    assert_equals_dense,
+    assert_steps_alike,
+    both_forms,
+    mixed_grads,
+)
 
 
 @pytest.mark.parametrize("name", zoo.MODELS)
@@ -29,60 +25,17 @@ def test_factored_equals_dense(name):
     assert_equals_dense(*zoo.MODELS[name]())
 
 
-def assert_equals_dense(loss, params, data, count):
-    dense, factored = both_forms(loss, params, data)
-    assert sum(jax.tree.leaves(surgery.is_factored(factored))) == count
-    assert jax.tree.structure(surgery.is_factored(factored)) == jax.tree.structure(
-        params
-    )
-
-    @jax.jit
-    def products(grads, weights):
-        return (
-            surgery.gram(grads),
-            surgery.inner(grads, params),
-            surgery.combine(grads, weights),
-        )
-
-    weights = random_tree(0, (zoo.ROWS,))
-    matrix = np.hstack([np.reshape(x, (zoo.ROWS, -1)) for x in jax.tree.leaves(dense)])
-    matrix = matrix.astype(complex)
-    gram, inner, combined = products(factored, weights)
-    assert_close(gram, (matrix @ matrix.conj().T).real, 1e-4)
-    assert_close(inner, (matrix @ flat(params).conj()).real, 1e-4)
-    assert_close(flat(combined), np.asarray(weights) @ matrix, 1e-4)
-
-
-def mixed_loss(params, row):
-    """Every kind of term: outer products, a look-up, an offset and a dense leaf."""
-    tokens, scale = row
-    hidden = jnp.tanh(params["table"][tokens] @ params["w"] + params["b"])
-    return scale * zoo.score(hidden @ params["table"].T) + jnp.sum(params["w"] ** 2)
-
-
-MIXED = {"table": zoo.SQUARE, "w": zoo.SQUARE.T, "b": zoo.VECTORS[0]}
-
-
-@functools.cache
-def mixed_grads(scale=1.0, broken=False):
-    scales = jnp.arange(1.0, ROWS + 1).at[1].multiply(jnp.nan if broken else -1)
-    data = zoo.TOKENS[:ROWS, :2], scales
-    dense, factored = both_forms(lambda p, x: scale * mixed_loss(p, x), MIXED, data)
-    assert surgery.is_factored(factored) == {"table": True, "w": True, "b": False}
-    return dense, factored
-
-
 def two_steps(tx, grads, mask):
     state, results = tx.init(MIXED), []
     for i in range(2):
         update, state = tx.update(grads, state, MIXED, row_mask=mask, **extra_args(i))
-        results.append(flat(update))
+        results.append(update)
     return results, state
 
 
-@pytest.mark.parametrize("row", [x for x in TRANSFORMS if x.stacked], ids=str)
+@pytest.mark.parametrize("row", [x for x in REPRESENTATIVES if x.stacked], ids=str)
 @pytest.mark.long
-def test_every_aggregator_takes_factors(row):
+def test_each_kind_of_transform_takes_factors(row):
     mask = np.array([True, False, True, True])
     dense, factored = (two_steps(row.tx, x, mask) for x in mixed_grads(broken=True))
     assert_close(factored[0], dense[0], 1e-3 if row.descends else 1e-4)
@@ -99,7 +52,8 @@ def test_factors_at_extreme_scales_and_with_nan(name):
     expected, expected_state = two_steps(tx, mixed_grads()[0], mask)
     for scale in (1e-25, 1e25):
         results, state = two_steps(tx, mixed_grads(scale)[1], mask)
-        assert_close([x.astype(float) / scale for x in results], expected, 1e-4)
+        scaled_back = jax.tree.map(lambda x, c=scale: np.float64(x) / c, results)
+        assert_close(scaled_back, expected, 1e-4)
         assert_equal(
             optax.tree.get(state, "marks"), optax.tree.get(expected_state, "marks")
         )
@@ -231,16 +185,6 @@ def test_a_huge_table_is_never_made_dense_for_each_row():
         step.lower(table, jax.eval_shape(tx.init, table)).compile().memory_analysis()
     )
     assert memory.temp_size_in_bytes < 8 * 4 * table.size
-
-
-def assert_steps_alike(step, loss, params, data):
-    """`step(tx, grads)` returns the new parameters."""
-    tx = optax.chain(
-        surgery.shared_only(surgery.pcgrad(zoo.ROWS), True), optax.sgd(1.0)
-    )
-    dense, factored = (step(tx, grads) for grads in both_forms(loss, params, data))
-    assert not np.allclose(flat(factored), flat(params))
-    assert_close(flat(factored), flat(dense), 1e-4)
 
 
 def test_a_train_state_takes_factors():

@@ -9,57 +9,19 @@ from flax.training.train_state import TrainState
 
 import optax_surgery as surgery
 from tests import deep_zoo, zoo
-from tests.catalog import ROWS, TRANSFORMS, extra_args
+from tests.catalog import REPRESENTATIVES, ROWS, extra_args
 from tests.deep_zoo import SEQUENCES, STACK, layer, run
-from tests.helpers import assert_close, is_finite, random_tree
+from tests.helpers import as_vector, assert_close, is_finite
+from tests.rows.lazy.checks import (
+    PARAMS,
+    assert_equals_dense,
+    assert_products,
+    dense_rows,
+    explain,
+    loss,
+)
 
 long = pytest.mark.long
-
-
-def flat(tree, rows=()):
-    leaves = [np.reshape(x, (*rows, -1)) for x in jax.tree.leaves(tree)]
-    return np.concatenate(leaves, axis=-1).astype(complex)
-
-
-def assert_products(make_grads, params, dense, tol=1e-4):
-    """`make_grads(params)` is traced, and must stand for `dense`."""
-    count = len(jax.tree.leaves(dense)[0])
-    weights, matrix = random_tree(0, (count,)), flat(dense, [count])
-    vector = jax.tree.map(jnp.cos, params)
-
-    @jax.jit
-    def products(params):
-        grads = make_grads(params)
-        return (
-            surgery.task_stats(grads),
-            surgery.inner(grads, vector),
-            surgery.combine(grads, weights),
-            surgery.sketch(grads, 8),
-            surgery.to_dense(grads),
-        )
-
-    (norms, cosines), inner, combined, sketched, whole = products(params)
-    assert_close(np.outer(norms, norms) * cosines, (matrix @ matrix.conj().T).real, tol)
-    assert_close(inner, (matrix @ flat(vector).conj()).real, tol)
-    assert_close(flat(combined), np.asarray(weights) @ matrix, tol)
-    assert_close(sketched, jax.jit(lambda x: surgery.sketch(x, 8))(dense), tol)
-    assert jax.tree.structure(whole) == jax.tree.structure(params)
-    assert_close(flat(whole, [count]), matrix, tol)
-
-
-def assert_equals_dense(loss, params, data, early, tol=1e-4):
-    dense = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(params, data)
-    f = surgery.value_and_example_grads(loss, lazy=True)
-    assert_products(lambda p: f(p, data)[1], params, dense, tol)
-    if early is not None:
-        lines = explain(f, params, data).values()
-        assert sum(line.startswith("early") for line in lines) == early, lines
-
-
-def explain(f, *args):
-    lines = {}
-    jax.eval_shape(lambda *args: lines.update(surgery.explain_lazy(f(*args)[1])), *args)
-    return lines
 
 
 @pytest.mark.parametrize(
@@ -78,12 +40,7 @@ def test_shallow_models_equal_dense(name):
     assert_equals_dense(*zoo.MODELS[name]()[:3], None)
 
 
-PARAMS = {"head": STACK[0, 0], "layers": STACK}
 DATA = SEQUENCES[:ROWS]
-
-
-def loss(params, x):
-    return zoo.score(run(x, params["layers"], jax.checkpoint(layer)) @ params["head"])
 
 
 def task_losses(params):
@@ -92,7 +49,6 @@ def task_losses(params):
 
 
 LAZY = surgery.value_and_example_grads(loss, lazy=True)
-dense_rows = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))
 
 
 @long
@@ -131,12 +87,12 @@ def two_steps(tx, make_grads):
 
     first, state = step(tx.init(PARAMS), DATA, extra_args(0))
     second, state = step(state, SEQUENCES[-ROWS:] / 2, extra_args(1))
-    return flat([first, second]), state
+    return first, second, state
 
 
 @long
-@pytest.mark.parametrize("row", [x for x in TRANSFORMS if x.stacked], ids=str)
-def test_every_transform_takes_lazy_rows(row):
+@pytest.mark.parametrize("row", [x for x in REPRESENTATIVES if x.stacked], ids=str)
+def test_each_kind_of_transform_takes_lazy_rows(row):
     actual = two_steps(row.tx, lambda data: LAZY(PARAMS, data)[1])
     assert_close(actual, two_steps(row.tx, lambda x: dense_rows(PARAMS, x)), 1e-4)
 
@@ -175,7 +131,7 @@ def test_any_scale_and_nan():
     for scales in 1e-25 * ones, 1e25 * ones, jnp.array([1e-10, 1, 1e10, 1]):
         assert_close(update(scales, everything), update(ones, everything), 1e-4)
     assert not is_finite(update(ones.at[1].set(jnp.nan), everything)[0])
-    assert not flat(update(ones * jnp.nan, ~everything)[0]).any()
+    assert not as_vector(update(ones * jnp.nan, ~everything)[0]).any()
 
 
 @long
@@ -188,7 +144,8 @@ def test_half_precision_carries_extreme_weights():
         return surgery.grad_accumulate(LAZY(params, data)[1], None, weight)
 
     for weight in 1e-12, 1e12:
-        assert_close(flat(total(weight)) / weight, flat(total(1.0)), 0.01)
+        scaled_back = jax.tree.map(lambda x, w=weight: np.float64(x) / w, total(weight))
+        assert_close(scaled_back, total(1.0), 0.01)
 
 
 def count_layer_runs(tx, steps):

@@ -10,7 +10,7 @@ from jax.experimental.pallas.ops.tpu import megablox
 import optax_surgery as surgery
 from tests import oracles
 from tests.helpers import as_matrix, as_vector, assert_close, random_tree
-from tests.rows.lazy.test_lazy_rows import explain
+from tests.rows.lazy.checks import explain
 
 TASKS = 3
 PARAMS = random_tree(0, {"layers": (2, 4, 4), "head": (4,)})

@@ -19,6 +19,13 @@ SEQUENCES = random_tree(0, (3, WIDTH), (ROWS,))
 STACK = random_tree(1, (LAYERS, WIDTH, WIDTH)) / WIDTH**0.5
 TRANSFORMER = Transformer(16, 2, 20, ROWS, 4)
 MODELS = {}
+# These have a stack whose rows are all made at once, which gives a warning.
+FALL_BACK = {
+    "one_stack_used_twice",
+    "first_layer_used_again",
+    "layers_mixed_beforehand",
+    "scan_in_a_branch",
+}
 
 
 def model(build):

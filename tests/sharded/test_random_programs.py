@@ -8,11 +8,11 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import optax_surgery as surgery
-from tests.rows.lazy.random_programs import random_program
+from tests.rows.lazy.random_programs import may_fall_back, random_program
 from tests.rows.products import Products
 from tests.sharded.meshes import make_mesh, place
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, may_fall_back]
 
 
 def under_jit(kind, program, products, rng):

@@ -11,12 +11,15 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import optax_surgery as surgery
 from tests.helpers import random_tree
 
 POSITIONS = 2
+# Some programs mix their layers or scan them twice. Their rows must be right too.
+may_fall_back = pytest.mark.filterwarnings("ignore:.* is stacked for a scan, but")
 
 
 @dataclasses.dataclass
@@ -118,7 +121,8 @@ class Writer:
         if not depth:
             return self.parameter(shape)
         operation = self.pick(OPERATIONS)
-        axis = self.rng.randrange(len(shape))
+        # Seldom the first, where the layers tend to be: that ends in the fallback.
+        axis = max(self.rng.choices(range(len(shape)), k=2))
 
         def operand(shape=shape):
             return self.array(tuple(shape), depth - 1)
@@ -167,7 +171,7 @@ class Writer:
         if self.chance(0.2):
             source += f"\noutputs = {self.wrapped('outputs')}"
         rows_are = self.pick(["examples", "examples", "tasks", "mixed"])
-        chunk_size = self.pick([None] * 8 + [1, 3])
+        chunk_size = self.pick([None] * 14 + [1, 3])
         return Program(source, self.shapes, self.rows, self.width, rows_are, chunk_size)
 
 

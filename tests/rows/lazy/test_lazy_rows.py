@@ -1,5 +1,7 @@
 """Lazy rows against plain autodiff, and what they cost by the compiled program."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +33,9 @@ long = pytest.mark.long
 def test_deep_models_equal_dense(name):
     # A weighted pass rounds the sum to float16, and dense rows each of its terms.
     tol = 2 * jnp.finfo(jnp.float16).eps if name == "cast_and_scaled" else 1e-4
-    assert_equals_dense(*deep_zoo.MODELS[name](), tol)
+    warns = pytest.warns(UserWarning, match="is stacked for a scan, but")
+    with warns if name in deep_zoo.FALL_BACK else contextlib.nullcontext():
+        assert_equals_dense(*deep_zoo.MODELS[name](), tol)
 
 
 @long

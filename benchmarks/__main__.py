@@ -17,6 +17,7 @@ from benchmarks import (
     solvers,
     steps,
     timing,
+    unrolled,
 )
 
 SUITES = {
@@ -29,7 +30,8 @@ SUITES = {
     "gram": kernels.gram,
     "ntk": pinn.ntk_weights,
 }
-NAMES = [*SUITES, "balancer", "lazy", "deep", "mixtures", "solvers", "compiling"]
+NAMES = [*SUITES, "balancer", "lazy", "deep", "mixtures", "solvers"]
+NAMES += ["compiling", "unrolled"]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -64,6 +66,9 @@ def main(argv: list[str] | None = None) -> None:
             continue
         if name == "compiling":
             print(compiling.report(), end="\n\n")
+            continue
+        if name == "unrolled":
+            print(unrolled.report(), end="\n\n")
             continue
         for size in args.sizes:
             for title, contenders in SUITES[name](size, not args.no_rivals):

@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 Arguments = ParamSpec("Arguments")
@@ -113,4 +114,7 @@ def inverse_scale(size: jax.Array) -> jax.Array:
     """The power of two that brings `size` close to 1. To multiply by it is exact."""
     tiny = jnp.finfo(size.dtype).tiny
     size = jnp.clip(size, tiny, 1 / (4 * tiny))
-    return jnp.frexp(size)[0] / size
+    # An infinity's bits are those of the exponent. `frexp` is far slower to compile.
+    integer = jnp.dtype(f"int{jnp.finfo(size.dtype).bits}")
+    exponent = size.view(integer) & np.array(np.inf, size.dtype).view(integer)
+    return jnp.where(jnp.isnan(size), size, 0.5 / exponent.view(size.dtype))

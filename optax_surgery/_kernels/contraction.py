@@ -181,8 +181,12 @@ def _cpu_gram(x: jax.Array) -> jax.Array:
     return jnp.array([[aa, ab], [ab, bb]])
 
 
-@jax.jit
-def row_peaks(x: jax.Array) -> jax.Array:
+@jax.jit(static_argnums=1)
+def row_peaks(x: jax.Array, shows_nan: bool) -> jax.Array:
+    if not shows_nan and x.dtype in (jnp.float32, jnp.float64):
+        # A CPU does this much with no copy. It may or may not pass a NaN on.
+        return peak(jnp.abs(x).max(range(1, x.ndim), initial=0), 1)
+
     def whole(rows: jax.Array = x) -> jax.Array:
         return peak(rows, 1)
 

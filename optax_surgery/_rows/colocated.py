@@ -80,9 +80,11 @@ class Colocated:
     def combine(self, weights: jax.Array, mask: jax.Array | None) -> Vector:
         return [leaf.combine(weights, mask) for leaf in self.leaves]
 
-    def peaks(self) -> jax.Array:
-        """The size of each row's largest entry; infinite if the row isn't finite."""
-        peaks = [meshes.pmax(lax.stop_gradient(x).peaks()) for x in self.leaves]
+    def peaks(self, shows_nan: bool = True) -> jax.Array:
+        """As for a `Leaf`, over all leaves and devices."""
+        peaks = [
+            meshes.pmax(lax.stop_gradient(x).peaks(shows_nan)) for x in self.leaves
+        ]
         return functools.reduce(jnp.maximum, peaks).astype(self.dtype)
 
     def scaled(self, multipliers: jax.Array) -> Self:

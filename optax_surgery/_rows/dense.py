@@ -57,8 +57,8 @@ class Dense:
     def combine(self, weights: jax.Array, mask: jax.Array | None) -> jax.Array:
         return contraction.combine(self.array, weights, mask)
 
-    def peaks(self) -> jax.Array:
-        return contraction.row_peaks(self.array)
+    def peaks(self, shows_nan: bool = True) -> jax.Array:
+        return contraction.row_peaks(self.array, shows_nan)
 
     @jax.jit
     def scaled(self, multipliers: jax.Array) -> "Dense":

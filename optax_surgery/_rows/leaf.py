@@ -54,8 +54,11 @@ class Leaf(Protocol):
 
     def combine(self, weights: jax.Array, mask: jax.Array | None) -> jax.Array: ...
 
-    def peaks(self) -> jax.Array:
-        """About the size of each row's largest entry; infinite if one isn't finite."""
+    def peaks(self, shows_nan: bool = True) -> jax.Array:
+        """About the size of each row's largest entry; infinite if one isn't finite.
+
+        Without `shows_nan` it is quicker, and a row with a NaN may get any size.
+        """
 
     def scaled(self, multipliers: jax.Array) -> Self: ...
 

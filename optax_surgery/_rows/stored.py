@@ -116,7 +116,7 @@ class StoredRows:
     def gram_without_branch(self) -> Scaled:
         """With no branch, for which a GPU would wait on the host in every layer."""
         whole = self.colocated()
-        peaks = whole.peaks()
+        peaks = whole.peaks(shows_nan=False)  # the Gram matrix shows it
         # Squared, a zero row's multiplier would overflow and turn its zeros into NaN.
         multipliers = numerics.inverse_scale(jnp.where(peaks == 0, 1, peaks))
         return Scaled(whole.gram(multipliers), inverse(multipliers))

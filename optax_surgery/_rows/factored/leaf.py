@@ -146,7 +146,7 @@ class Factored:
             terms.append(jnp.where(jnp.any(amounts != 0), amounts.sum() * vector, 0))
         return _sum(meshes.reshard(term, meshes.spec(terms[0])) for term in terms)
 
-    def peaks(self) -> jax.Array:
+    def peaks(self, shows_nan: bool = True) -> jax.Array:
         sizes = [
             peak(p.right, 1) * (1 if p.is_lookup else peak(p.left, 1))
             for p in self.products

@@ -21,6 +21,10 @@ from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.lazy.leaf import Backward, Lazy
 from optax_surgery._rows.stored import Piece, Reduced, StoredRows
 
+# Leaves with no more entries than this, in all rows, are multiplied together at the
+# end. An unrolled model has hundreds, and each alone would be as slow to compile.
+_SMALL_SIZE = 2**16
+
 
 @dataclasses.dataclass(frozen=True)
 class LazyRows:
@@ -62,10 +66,24 @@ class LazyRows:
             gram, scale = rows.scaled_gram(by_leaf)
             gram = spread(spread(gram, places, self.count, -1), places, self.count, -2)
             return Scaled(gram, spread(scale, places, self.count, -1, fill=1))
-        reduced = self.sweep(
-            lambda piece: Reduced(piece.for_products().gram_without_branch())
-        )
-        grams = [_astype(x.summary, self.dtype) for x in reduced]
+
+        def visit(piece: Piece) -> Reduced:
+            rows = piece.rows.leaves[0].to_array()
+            is_small = rows.size <= _SMALL_SIZE and rows.shape[1:] == piece.shape
+            if is_small and not by_leaf and meshes.mesh_of(rows).empty:
+                return Reduced(None, rows)
+            return Reduced(piece.for_products().gram_without_branch())
+
+        reduced = self.sweep(visit)
+        grams = [x.summary for x in reduced if x.part is None]
+        if small := [
+            lax.collapse(x.part[..., None], 1) for x in reduced if x.part is not None
+        ]:
+            together = self._holding(
+                [jnp.concatenate(small, axis=1)]
+            ).gram_without_branch()
+            grams.append(jax.tree.map(lambda x: x[None], together))
+        grams = _astype(grams, self.dtype)
         if by_leaf:
             return jax.tree.map(lambda *xs: jnp.stack(xs), *map(sum_grams, grams))
         return sum_grams(jax.tree.map(lambda *xs: jnp.concatenate(xs), *grams))

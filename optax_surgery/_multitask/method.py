@@ -1,6 +1,6 @@
 """`Method`: the one interface through which methods and wrappers compose.
 
-A user sees an Optax transformation. Its `update` is bound to a `Method`, which offers
+A user sees an Optax transformation. Its `update` carries a `Method`, which offers
 the same work in parts. A wrapper gets one from `Method.of`, and returns another. A
 foreign transformation, such as a chain, is adapted to the same interface there.
 """
@@ -105,7 +105,9 @@ class Method:
     def of(cls, aggregator: Aggregator) -> "Method":
         """Any transformation of stacked gradients, ours or foreign."""
         tx = arguments.transformation("aggregator", aggregator)
-        if isinstance(own := getattr(tx.update, "__self__", None), Method):
+        code, own = getattr(tx.update, "surgery_method", (None, None))
+        # `functools.wraps` copies it to a user's function, which must not be skipped.
+        if own and code == getattr(tx.update, "__code__", None):
             return dataclasses.replace(own, init=tx.init)
 
         def step(call: Call, state: Any) -> tuple[Vector, Any]:
@@ -119,13 +121,10 @@ class Method:
         return cls(tx.init, step, None, is_paired=True)
 
     def as_aggregator(self) -> Aggregator:
-        return transformation(self.init, self._update)._replace(update=self.update)
-
-    def update(
-        self, /, updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
         tx = transformation(self.init, self._update)
-        return tx.update(updates, state, params, **extra_args)
+        # An attribute, since `jax.named_call` and others need a plain function.
+        vars(tx.update)["surgery_method"] = tx.update.__code__, self
+        return tx
 
     def read(self, grads: PyTree, params: PyTree, extra_args: ExtraArgs) -> Call:
         rows = read_rows(grads, params, extra_args, task_set=self.task_set)

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, saturate
@@ -45,25 +46,26 @@ def krum(
     return lift.stateful(task_set, solve, outvotes_nan=True)
 
 
-@jax.jit
+@jax.jit(static_argnames="byzantine")
 def _solve(tasks: Geometry, _: None, byzantine: int, selected: int) -> lift.Solution:
-    count = len(tasks.live)
-    sound = tasks.live & ~tasks.broken
     # In units of a typical norm, so that a huge outlier can't round the rest to 0.
-    nonzero = jnp.sort(jnp.where(tasks.relative_norms > 0, tasks.relative_norms, 1))
-    norms = (
-        tasks.relative_norms
-        / nonzero[jnp.maximum(jnp.sum(tasks.relative_norms > 0) - 1, 0) // 2]
-    )
+    nonzero = tasks.relative_norms > 0
+    ordered = jnp.sort(jnp.where(nonzero, tasks.relative_norms, 1))
+    norms = tasks.relative_norms / ordered[jnp.maximum(nonzero.sum() - 1, 0) // 2]
     distances = (norms[:, None] - norms[None, :]) ** 2
     distances += 2 * saturate(jnp.outer(norms, norms)) * (1 - tasks.cosines)
-    others = sound[None, :] & ~jnp.eye(count, dtype=bool)
-    distances = jnp.where(others & ~jnp.isnan(distances), distances, jnp.inf)
+    distances = jnp.where(tasks.broken[None] | jnp.isnan(distances), jnp.inf, distances)
 
+    # All but a few rows are neighbours, so the last is found without a slow sort.
+    others = tasks.live[None, :] & ~jnp.eye(len(norms), dtype=bool)
     neighbours = jnp.maximum(tasks.live.sum() - byzantine - 2, 1)
-    nearest = (jnp.arange(count) < neighbours)[None, :]
-    scores = jnp.sum(jnp.sort(distances, axis=1), axis=1, where=nearest)
-    order = jnp.lexsort((scores, ~sound, ~tasks.live))
+    farthest = lax.top_k(jnp.where(others, distances, 0), byzantine + 2)[0]
+    last = farthest[:, jnp.maximum(tasks.live.sum() - 1 - neighbours, 0)]
+    nearer = others & (distances < last[:, None])
+    ties = (neighbours - nearer.sum(axis=1)).astype(last.dtype)
+    scores = jnp.sum(distances, axis=1, where=nearer) + ties * last
+
+    order = jnp.lexsort((scores, tasks.broken, ~tasks.live))
     chosen = tasks.live & (jnp.argsort(order) < selected)
     chosen |= tasks.broken & (tasks.broken.sum() > byzantine)
     return lift.Solution(

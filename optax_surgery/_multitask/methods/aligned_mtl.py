@@ -6,13 +6,19 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.method import Aggregator
-from optax_surgery._multitask.solvers.spectrum import spectrum
+from optax_surgery._multitask.solvers.spectrum import (
+    are_independent,
+    cholesky,
+    spectrum,
+)
 from optax_surgery._rows.geometry import Geometry
 
 
@@ -88,20 +94,32 @@ def _align(
     preference: jax.Array,
     num_live: jax.Array,
 ) -> _Alignment:
-    values, vectors = spectrum(cosines)
-    roots = jnp.sqrt(values)
     # Long rows first, and a QR step, keep the small singular values accurate.
     order = jnp.argsort(-norms)
-    coordinates = (norms[:, None] * vectors * roots[None, :])[order]
+    cosines, norms, back = cosines[order][:, order], norms[order], jnp.argsort(order)
+
+    def by_spectrum(cosines: jax.Array) -> jax.Array:
+        values, vectors = spectrum(cosines)
+        return vectors * jnp.sqrt(values)[None]
+
+    # Either way, the unit gradients in orthonormal axes: `units @ units.T == cosines`.
+    independent = are_independent(cosines)
+    units = lax.cond(independent, cholesky, by_spectrum, cosines)
+    coordinates = norms[:, None] * units
     turn, triangle = jnp.linalg.qr(coordinates.T)
     left, sigma, right = jnp.linalg.svd(triangle.T, full_matrices=False)
-    left = left[jnp.argsort(order)]
+    left = left[back]
 
     cutoff = jnp.sqrt(num_live * float(np.finfo(np.float64).eps)) * sigma[0]
-    sigma = jnp.where((roots > 0) & (sigma > cutoff), sigma, 0)
+    sigma = jnp.where(coordinates.any(axis=0) & (sigma > cutoff), sigma, 0)
     along = jnp.where(sigma > 0, preference @ left, 0)
     update = _common_value(sigma, scale_mode) * (turn @ (along @ right))
-    return _Alignment(divide(vectors @ divide(update, roots), norms), sigma, left)
+    lengths = lax.cond(
+        independent,
+        lambda: solve_triangular(units, update, trans="T", lower=True),
+        lambda: units @ divide(update, jnp.sum(units**2, axis=0)),
+    )
+    return _Alignment(divide(lengths, norms)[back], sigma, left)
 
 
 def _common_value(sigma: jax.Array, scale_mode: str) -> jax.Array:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from optax_surgery._core.numerics import divide, epsilon
 
@@ -28,14 +29,38 @@ def spectrum(cosines: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(values > noise_level(cosines), values, 0), vectors
 
 
+def are_independent(cosines: jax.Array) -> jax.Array:
+    """Whether `spectrum` would keep an eigenvalue for every row but the zero ones.
+
+    That is the usual case, and `cholesky` then does its work many times faster.
+    """
+    # Cholesky fails, with NaN, unless every eigenvalue is above what is taken off.
+    return jnp.isfinite(cholesky(cosines, less=2 * noise_level(cosines))[-1, -1])
+
+
+def cholesky(cosines: jax.Array, less: jax.Array | float = 0) -> jax.Array:
+    """The lower factor, with `less` off the diagonal. A zero row gets a unit row."""
+    is_diagonal = jnp.eye(len(cosines), dtype=bool)
+    with jax.debug_nans(False):
+        matrix = jnp.where(is_diagonal, 1 - less, cosines)
+        return jnp.linalg.cholesky(matrix, symmetrize_input=False)
+
+
 @jax.custom_jvp
 def pseudo_solve(cosines: jax.Array, target: jax.Array) -> jax.Array:
     """`pinv(cosines) @ target`; exactly zero if the target is in the null space."""
-    values, vectors = spectrum(cosines)
-    reached = jnp.where(values > 0, target @ vectors, 0)
-    is_noise = reached @ reached <= epsilon(target) * (target @ target)
-    solution = vectors @ divide(reached, values)
-    return jnp.where(is_noise | (jnp.diag(cosines) == 0), 0, solution)
+
+    def by_cholesky() -> jax.Array:
+        return jax.scipy.linalg.cho_solve((cholesky(cosines), True), target)
+
+    def by_spectrum() -> jax.Array:
+        values, vectors = spectrum(cosines)
+        reached = jnp.where(values > 0, target @ vectors, 0)
+        is_noise = reached @ reached <= epsilon(target) * (target @ target)
+        return jnp.where(is_noise, 0, vectors @ divide(reached, values))
+
+    solution = lax.cond(are_independent(cosines), by_cholesky, by_spectrum)
+    return jnp.where(jnp.diag(cosines) == 0, 0, solution)
 
 
 @pseudo_solve.defjvp

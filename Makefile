@@ -25,7 +25,7 @@ test-long: $(VENV)/.test
 # conftest.py says which others depend on JAX's version.
 NNX_TESTS = $(wildcard tests/test_*nnx*.py tests/*/test_*nnx*.py)
 test-newest-jax: $(VENV)/.test
-	JAX_NUM_CPU_DEVICES=8 $(PYTEST) --quick-compile $(NNX_TESTS) $(ARGS)
+	$(ON_8_DEVICES) --quick-compile $(NNX_TESTS) $(ARGS)
 	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts jax
 	rm $(VENV)/.test
 	$(call pytest,newest_jax,--ignore-glob 'tests/*nnx*.py' $(ARGS))
@@ -38,13 +38,16 @@ install-oldest: | $(BIN)/python
 	touch $(VENV)/.test $(VENV)/.lint $(VENV)/.docs
 
 # XLA's flags and the number of devices are fixed when JAX starts, hence three runs.
-# A worker takes whole files, whose tests share compiled programs, and has one core.
+# A worker has one core, and takes neighbouring tests, which share compiled programs.
+# In the first run it takes whole files, since some share a fixture that trains.
 PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
-BY_FILE = --dist loadfile --no-loadscope-reorder
+ON_8_DEVICES = JAX_NUM_CPU_DEVICES=8 $(PYTEST) --dist worksteal
 define pytest
-	$(PYTEST) $(BY_FILE) --quick-compile -m "$1 and not default_flags" --ignore tests/sharded $2
-	JAX_NUM_CPU_DEVICES=8 $(PYTEST) --quick-compile -m "$1 and not default_flags" tests/sharded $2
-	JAX_NUM_CPU_DEVICES=8 $(PYTEST) $(BY_FILE) -m "$1 and default_flags" $2
+	$(PYTEST) --dist loadfile --no-loadscope-reorder --quick-compile \
+		-m "$1 and not default_flags" --ignore tests/sharded $2
+	$(ON_8_DEVICES) --quick-compile -m "$1 and not default_flags" tests/sharded $2
+	$(ON_8_DEVICES) -m "$1 and default_flags" \
+		$$(grep -rl --include 'test_*.py' mark.default_flags tests) $2
 endef
 
 lint: $(VENV)/.lint

@@ -69,6 +69,7 @@ def test_an_nnx_optimizer_takes_the_gradients_of_a_module(lazy):
     assert_close(held(ours), held(theirs))
 
 
+@pytest.mark.long
 def test_modules_anywhere_among_the_arguments_advance():
     def losses_of(models, others):
         teacher, rngs = others
@@ -154,6 +155,7 @@ def test_each_example_draws_its_own_mask(options):
 
 
 @each_way
+@pytest.mark.long
 def test_each_mixed_example_draws_its_own_mask(lazy):
     @nnx.jit
     def step(model):
@@ -168,6 +170,7 @@ def test_each_mixed_example_draws_its_own_mask(lazy):
     assert_equal(held(ours), held(theirs))
 
 
+@pytest.mark.long
 def test_streams_among_the_arguments_of_examples():
     def draw(w, rngs, x):
         return w * jax.random.normal(rngs.default())

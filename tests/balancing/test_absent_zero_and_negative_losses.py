@@ -31,6 +31,7 @@ def phases(*parts):
 
 
 @pytest.mark.parametrize("name", BALANCERS)
+@pytest.mark.long
 def test_a_masked_loss_is_as_if_absent(name):
     three, two = (build_balancer(name, n) for n in (3, 2))
     losses = jnp.exp(random_tree(0, (6, 3))).at[:, 1].set(jnp.nan)

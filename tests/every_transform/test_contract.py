@@ -82,6 +82,7 @@ def test_state_fields_leave_optax_its_names(row):
     assert not optax.tree.get_all_with_path(state, "ready")
 
 
+@pytest.mark.long
 def test_bfloat16(row):
     before = start(row.tx, jnp.bfloat16)
     updates, state = run(row, row.tx.update, before, range(2), jnp.bfloat16)

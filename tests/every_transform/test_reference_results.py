@@ -106,6 +106,7 @@ def test_balancer(case):
 @pytest.mark.parametrize(
     "case", reference_cases("ordering"), ids=lambda x: f"{x['method']}-{x['name']}"
 )
+@pytest.mark.long
 def test_ordering(case):
     vectors = jnp.array(case["vectors"], jnp.float32)
     tx = getattr(surgery, case["method"])(

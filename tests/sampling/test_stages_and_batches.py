@@ -218,6 +218,7 @@ def assert_has_the_mixture(tasks, sizes):
 
 @pytest.mark.parametrize("batch_size", [2, 7, 12, 32, 45])
 @pytest.mark.parametrize("sizes", [[1, 1], [1, 1, 1], [63, 1], [16] + [1] * 16])
+@pytest.mark.long
 def test_every_place_and_stride_has_the_mixture_over_a_run(sizes, batch_size):
     tasks = tasks_by_step(sizes, 2000, batch_size)
     for place in tasks.T:  # and so every stretch

@@ -1,5 +1,7 @@
 """Arrays that an Explicit axis divides where the library would slice or broadcast."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -33,7 +35,9 @@ def test_lazy_rows_of_a_divided_stack_or_batch(layers, batch, chunk_size):
     rows = as_matrix(jnp.stack([jax.grad(loss)(STACK, x) for x in SEQUENCES[:4]]))
     mesh = make_mesh("Explicit", data=2)
     arguments = place(mesh, (STACK, SEQUENCES[:4]), (P(layers), P(batch)))
-    with jax.set_mesh(mesh):
+    # A step of the scan can't make its part of rows that are divided by layer.
+    warns = pytest.warns(UserWarning, match="`reshard` stands between")
+    with jax.set_mesh(mesh), warns if batch is None else contextlib.nullcontext():
         gram = jax.jit(lambda *args: surgery.gram(f(*args)[1]))(*arguments)
     assert_close(gram, rows @ rows.T)
 

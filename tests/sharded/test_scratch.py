@@ -23,7 +23,9 @@ GRAM_BASED = [
     if row in REPRESENTATIVES
     and "task_cosines" in str(jax.eval_shape(row.tx.init, jnp.zeros(1)))
 ]
-each_place = pytest.mark.parametrize("kind", [None, "Auto", "Explicit"])
+each_place = pytest.mark.parametrize(
+    "kind", [None, pytest.param("Auto", marks=pytest.mark.long), "Explicit"]
+)
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 

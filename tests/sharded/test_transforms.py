@@ -11,7 +11,6 @@ from jax.sharding import PartitionSpec as P
 import optax_surgery as surgery
 from tests.catalog import (
     LIKE_ANOTHER,
-    METHODS,
     ORDERINGS,
     REPRESENTATIVES,
     ROWS,
@@ -63,17 +62,13 @@ def on_one_device(row):
     return run(row, jax.jit(plain_update(row)), params, row.tx.init(params))
 
 
-def is_one_of_many(row):
-    """The methods that only weight rows differ in nothing that a mesh touches."""
-    return row in METHODS and row not in named(READERS)
-
-
 # Each kind of transform runs with both its rows and its parameters sharded. With whole
 # rows, one runs for each way of reading them.
 READERS = "average pcgrad graddrop trimmed_mean excess_mtl grab pair_grab multi_steps"
+QUICK = "pcgrad graddrop pair_grab per_leaf graft"
 CASES = [pytest.param(row, None, marks=pytest.mark.long) for row in named(READERS)]
 CASES += [
-    pytest.param(row, "rows", marks=pytest.mark.long if is_one_of_many(row) else ())
+    pytest.param(row, "rows", marks=() if row in named(QUICK) else pytest.mark.long)
     for row in REPRESENTATIVES
 ]
 

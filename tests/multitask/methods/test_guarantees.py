@@ -123,6 +123,7 @@ def test_aligned_mtl_takes_the_lower_median(rows):
     ],
 )
 @given(rows=jacobians(min_rank=10), order=st.permutations(range(TASKS)))
+@pytest.mark.long
 def test_the_order_of_rows_does_not_matter(name, options, rows, order):
     expected, _ = solve(name, rows, **options)
     assert_close(solve(name, rows[order], **options)[0], expected, 1e-3)
@@ -139,6 +140,7 @@ LENGTHS_FOR_IDENTICAL_ROWS = {
 
 
 @pytest.mark.parametrize("row", METHODS, ids=str)
+@pytest.mark.long
 def test_identical_rows_give_what_the_docstring_says(row):
     unit = jnp.array([0.6, -0.8, 0, 0, 0, 0])
     extra = {"row_mask": np.ones(ROWS, bool), **extra_args()}

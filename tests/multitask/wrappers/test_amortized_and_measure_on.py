@@ -68,6 +68,7 @@ def test_a_task_whose_row_was_zero_when_measured_keeps_its_weight(zero_at):
 
 
 @pytest.mark.parametrize("row", METHODS, ids=str)
+@pytest.mark.long
 def test_measuring_everything_at_every_call_is_the_aggregator(row):
     if row.name in NEED_THE_ROWS.split():
         with pytest.raises(TypeError, match="weights from the Gram matrix"):

@@ -151,6 +151,7 @@ def test_differences_of_nearly_equal_factors_do_not_cancel():
 
 
 @pytest.mark.parametrize("chunk_size", [1, 4])
+@pytest.mark.long
 def test_chunks_aux_and_eager_calls(chunk_size):
     loss, params, data, _ = zoo.weight_penalty()
     f = surgery.value_and_example_grads(
@@ -173,6 +174,7 @@ def test_bfloat16_layers_with_float32_weights():
     assert_close(*map(surgery.grad_sum_minibatch, (factored, dense)), 2**-7)
 
 
+@pytest.mark.long
 def test_a_huge_table_is_never_made_dense_for_each_row():
     table, tokens = (
         jax.ShapeDtypeStruct((50_000, 32), "float32"),
@@ -187,6 +189,7 @@ def test_a_huge_table_is_never_made_dense_for_each_row():
     assert memory.temp_size_in_bytes < 8 * 4 * table.size
 
 
+@pytest.mark.long
 def test_a_train_state_takes_factors():
     loss, params, data, _ = zoo.linen_mlp()
 

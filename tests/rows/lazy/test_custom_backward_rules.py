@@ -138,6 +138,7 @@ def scaled_by(ref, kind):
 @pytest.mark.parametrize(
     "compiled", [jax.jit, pytest.param(lambda f: f, marks=pytest.mark.long)]
 )
+@pytest.mark.long
 def test_rows_are_of_a_ref_as_the_loss_read_it(way, kind, compiled):
     # The newest JAX's `remat` takes only a ref that is marked as not differentiated.
     can_mark = "grad" in inspect.signature(jax.new_ref).parameters
@@ -159,6 +160,7 @@ def test_rows_are_of_a_ref_as_the_loss_read_it(way, kind, compiled):
     "way", ["tasks", "functions", "example_chunks", "mixed_chunks"]
 )
 @pytest.mark.parametrize("compiled", [jax.jit, lambda f: f])
+@pytest.mark.long
 def test_a_loss_writes_its_ref_once(way, compiled):
     calls = jax.new_ref(jnp.zeros(()))
 
@@ -250,6 +252,7 @@ def _hijax_custom_vjp():
 @pytest.mark.usefixtures("_hijax_custom_vjp")
 @pytest.mark.parametrize("sine", [hijax_sine, custom_sine])
 @pytest.mark.parametrize("way", [by_examples, by_ids])
+@pytest.mark.long
 def test_a_primitive_with_no_forward_derivative(way, sine):
     def loss(w, x, sine=sine):
         return run(x, w, lambda x, w: (sine(x @ w), None)).sum()

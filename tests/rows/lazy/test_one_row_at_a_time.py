@@ -66,6 +66,7 @@ def dense():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_products_need_no_vmap(kind, dense):
     def products(params):
         grads = ways(loss, BATCHES, lazy=True, chunk_size=1)[kind](params)

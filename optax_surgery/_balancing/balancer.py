@@ -47,14 +47,15 @@ def balancer(
     init_memory: Callable[[], Any] = lambda: None,
     learn: Callable[..., Any] = lambda memory, losses, live: memory,
     *,
-    floors: Any = None,
+    check: Callable[..., None] = lambda name, given, losses, mask: None,
     needs_new_losses: bool = False,
     learns_first: bool = False,
 ) -> LossBalancer:
     """From `scalarize(memory, losses, live)`, `learn(memory, losses[, new], live)`.
 
-    Both see 1 in place of a masked task's loss. `learns_first` is for a method whose
-    `update` comes before its `loss`.
+    Both see 1 in place of a masked task's loss. `check` may refuse losses, which it
+    sees as given and as a vector. `learns_first` is for a method whose `update` comes
+    before its `loss`.
     """
     count = task_set.count
 
@@ -66,8 +67,7 @@ def balancer(
         vectors = []
         for name, losses in given.items():
             vector = widen(arguments.losses(name, losses, count))
-            if floors is not None:
-                _check_floors(name, vector, floors, mask)
+            check(name, losses, vector, mask)
             vectors.append(jnp.where(live, vector, 1))
         return [*vectors, live]
 
@@ -144,7 +144,7 @@ def _check_state(state: Any) -> None:
         )
 
 
-def _check_floors(name: str, losses: Any, floors: Any, mask: Any) -> None:
+def check_floors(floors: Any, name: str, _: Any, losses: Any, mask: Any) -> None:
     if any(map(arguments.is_traced, (losses, floors, mask))):
         return
     losses, floors = np.asarray(losses), np.asarray(floors, losses.dtype)

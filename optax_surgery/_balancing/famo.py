@@ -1,5 +1,6 @@
 """Fast adaptive multitask optimization."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import optax
 from optax_surgery._balancing.balancer import (
     LossBalancer,
     balancer,
+    check_floors,
     descend,
     with_gradient,
 )
@@ -97,6 +99,7 @@ def famo(
         steps_at_floor = memory.steps_at_floor + at_floor.astype(jnp.int32)
         return FAMOMemory(logits, optimizer_state, steps_at_floor)
 
+    check = functools.partial(check_floors, floors)
     return balancer(
-        task_set, scalarize, init, learn, floors=floors, needs_new_losses=True
+        task_set, scalarize, init, learn, check=check, needs_new_losses=True
     )

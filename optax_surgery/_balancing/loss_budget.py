@@ -5,7 +5,8 @@ multiplier's logarithm, from the loss's excess as a share of its budget, so neit
 depends on the loss's units.
 """
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -127,20 +128,11 @@ def loss_budget(
             + (held & live & (logs >= ceiling)),
         )
 
-    def checked(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(state: Any, losses: Any, *args: Any, **kwargs: Any) -> Any:
-            # The call goes first, so that a misspelt name is reported as that.
-            result = function(state, losses, *args, **kwargs)
-            _check_pairing(budgets, losses)
-            return result
-
-        return call
-
-    made = balancer(task_set, scalarize, init, learn)
-    return LossBalancer(made.init, checked(made.loss), checked(made.update))
+    check = functools.partial(_check_pairing, budgets)
+    return balancer(task_set, scalarize, init, learn, check=check)
 
 
-def _check_pairing(budgets: Any, losses: Any) -> None:
+def _check_pairing(budgets: Any, name: str, losses: Any, *_: Any) -> None:
     """A mix-up of rows would hold the loss to be minimised, and minimise the other."""
     dicts = [x for x in (budgets, losses) if isinstance(x, Mapping)]
     if len(dicts) == 1 and list(dicts[0]) != (rows := arguments.task_keys(dicts[0])):

@@ -1,12 +1,18 @@
 """Balancers that learn nothing from the losses."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_surgery._balancing.balancer import LossBalancer, balancer, with_gradient
+from optax_surgery._balancing.balancer import (
+    LossBalancer,
+    balancer,
+    check_floors,
+    with_gradient,
+)
 from optax_surgery._core import arguments, prng
 from optax_surgery._core.numerics import divide, mean_weights, softmax
 from optax_surgery._core.tasks import NumTasks, TaskSet
@@ -132,5 +138,5 @@ def geometric_mean(num_tasks: NumTasks) -> LossBalancer:
         scalarize,
         lambda: GeometricMemory(jnp.zeros(count, jnp.int32)),
         learn,
-        floors=np.zeros(count),
+        check=functools.partial(check_floors, np.zeros(count)),
     )

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._core.numerics import inverse_scale
+from optax_surgery._core.numerics import as_multiplier, inverse_scale, saturate
 
 
 class Scaled(NamedTuple):
@@ -53,6 +53,15 @@ _FLOAT64 = _Range(*(x**8 for x in _FLOAT32))
 def inverse(scale: jax.Array) -> jax.Array:
     """Turns a power of two from a scale into a multiplier, or back."""
     return 1 / lax.stop_gradient(scale)
+
+
+@jax.jit
+def unscaled(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """`x * scale`, in which what is finite stays so."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(unscaled(x.real, scale), unscaled(x.imag, scale))
+    product = x * as_multiplier(scale, x.dtype)
+    return jnp.where(jnp.isfinite(x), saturate(product), product)
 
 
 def in_range(

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from optax_surgery._core import numerics
 from optax_surgery._core.paths import PyTree, Vector, refill
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.trees import row_like
@@ -31,19 +29,7 @@ class Weights(NamedTuple):
 
     def apply(self, rows: Rows) -> Vector:
         rows = rows if self.kept is None else rows.masked(self.kept)
-        if self.scale is None:
-            return rows.combine(self.value)
-        values, scale = rows.fold_scale(self.value, self.scale)
-        return [_amplify(part, scale) for part in rows.combine(values)]
-
-
-@jax.jit
-def _amplify(x: jax.Array, scale: jax.Array) -> jax.Array:
-    """What is finite stays so."""
-    if jnp.iscomplexobj(x):
-        return lax.complex(_amplify(x.real, scale), _amplify(x.imag, scale))
-    product = x * numerics.as_multiplier(scale, x.dtype)
-    return jnp.where(jnp.isfinite(x), numerics.saturate(product), product)
+        return rows.combine(self.value, self.scale)
 
 
 @dataclasses.dataclass(frozen=True)

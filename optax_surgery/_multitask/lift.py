@@ -99,15 +99,22 @@ def state_dtype(params: PyTree) -> jnp.dtype:
     return numerics.real_dtype(jax.tree.leaves(params))
 
 
+def read_preference(
+    num_tasks: NumTasks | TaskSet, preference: Any
+) -> tuple[TaskSet, Any]:
+    """The tasks, and their checked preferences as a vector or None."""
+    task_set = TaskSet.of(num_tasks, preference=preference)
+    if preference is None:
+        return task_set, None
+    count = task_set.count
+    return task_set, arguments.per_task("preference", preference, count, minimum=0)
+
+
 def with_preference(
     num_tasks: NumTasks, weigh: Callable[..., jax.Array], preference: Any
 ) -> Aggregator:
     """An aggregator from `weigh(tasks, preference) -> weights`."""
-    task_set = TaskSet.of(num_tasks, preference=preference)
-    if preference is not None:
-        preference = arguments.per_task(
-            "preference", preference, task_set.count, minimum=0
-        )
+    task_set, preference = read_preference(num_tasks, preference)
     return stateless(task_set, lambda tasks: weigh(tasks, preference))
 
 

@@ -45,16 +45,8 @@ class Rows(Protocol):
     def inner(self, vector: Vector) -> jax.Array:
         """The inner product of each row with `vector`."""
 
-    def combine(self, weights: jax.Array) -> Vector:
-        """The weighted sum of the rows that count, in at least float32."""
-
-    def fold_scale(
-        self, weights: jax.Array, scale: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """The weights to `combine`, and what is left of `scale` to apply to the sum.
-
-        A backward rule that isn't linear must see the weights at their full size.
-        """
+    def combine(self, weights: jax.Array, scale: jax.Array | None = None) -> Vector:
+        """The weighted sum of the rows that count, times `scale`; at least float32."""
 
     def sweep(self, visit: Callable[[Piece], Reduced]) -> list[Reduced]:
         """Visits every part of every leaf, in one pass."""

@@ -12,7 +12,7 @@ from jax import lax
 from optax_surgery._core import meshes, numerics
 from optax_surgery._core.numerics import mean_weights
 from optax_surgery._core.paths import PyTree, Vector
-from optax_surgery._core.scaling import Scaled, inverse
+from optax_surgery._core.scaling import Scaled, inverse, unscaled
 from optax_surgery._kernels.contraction import reduce_rows
 from optax_surgery._rows.colocated import (
     Colocated,
@@ -130,15 +130,11 @@ class StoredRows:
         return sum_over_leaves(parts, self.dtype)
 
     @jax.jit
-    def combine(self, weights: jax.Array) -> Vector:
+    def combine(self, weights: jax.Array, scale: jax.Array | None = None) -> Vector:
         weights, mask = jax.tree.map(self.local_rows, (weights, self.mask))
         parts = [leaf.combine(weights, mask) for leaf in self.leaves]
-        return lax.psum(parts, self.row_axes) if self.row_axes else parts
-
-    def fold_scale(
-        self, weights: jax.Array, scale: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        return weights, scale
+        parts = lax.psum(parts, self.row_axes) if self.row_axes else parts
+        return parts if scale is None else [unscaled(x, scale) for x in parts]
 
     def sweep(self, visit: Callable[[Piece], Reduced]) -> list[Reduced]:
         def whole(i: int) -> Reduced:

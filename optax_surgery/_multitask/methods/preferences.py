@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, inverse_scale, mean
 from optax_surgery._core.tasks import NumTasks, TaskSet
+from optax_surgery._multitask import lift
 from optax_surgery._rows.geometry import Geometry
 
 
 def read(num_tasks: NumTasks, preference: Any) -> tuple[TaskSet, Any]:
     """The tasks, and their checked preferences as a vector or None."""
     task_set = TaskSet.of(num_tasks, preference=preference)
-    if preference is None:
-        return task_set, None
     preference = arguments.flattened(preference)
     given = arguments.on_host(preference)
     if given is not None and given.dtype.kind in "biuf" and given.size:
@@ -24,9 +23,7 @@ def read(num_tasks: NumTasks, preference: Any) -> tuple[TaskSet, Any]:
             raise ValueError("preference is all 0. Give some task a positive one.")
         # Counts of tokens, say, may not fit in 32 bits.
         preference = given.astype(float) / float(given.max())
-    return task_set, arguments.per_task(
-        "preference", preference, task_set.count, minimum=0
-    )
+    return lift.read_preference(task_set, preference)
 
 
 def shares(tasks: Geometry, preference: jax.Array | None) -> jax.Array:

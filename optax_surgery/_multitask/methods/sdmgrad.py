@@ -9,7 +9,8 @@ from jax import lax
 from optax_surgery._core import arguments
 from optax_surgery._core.chunks import map_each
 from optax_surgery._core.numerics import divide, mean, mean_weights, saturate
-from optax_surgery._core.tasks import NumTasks, TaskSet
+from optax_surgery._core.tasks import NumTasks
+from optax_surgery._multitask import lift
 from optax_surgery._multitask.call import Call
 from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.methods.two_batches import (
@@ -56,11 +57,7 @@ def sdmgrad(
       Xiao, Ban and Ji, Direction-oriented Multi-objective Learning, 2023.
       https://arxiv.org/abs/2305.18409
     """
-    task_set = TaskSet.of(num_tasks, preference=preference)
-    if preference is not None:
-        preference = arguments.per_task(
-            "preference", preference, task_set.count, minimum=0
-        )
+    task_set, preference = lift.read_preference(num_tasks, preference)
     arguments.number("pull", pull, minimum=0)
     arguments.number("step_size", step_size, minimum=0)
     momentum = arguments.decay_rate("momentum", momentum, below=1)

@@ -98,7 +98,7 @@ def amortized(
         average, broken, jumped = refresh(rows.subset(leaves), state.average, due)
         average = rows.replicate(average, axes=2)
         gram = nan_where(jnp.diag(broken), average.gram)
-        tasks = from_gram(average.scaled._replace(value=gram), rows.live)
+        tasks = from_gram(average_gram.scaled(average)._replace(value=gram), rows.live)
         weights, inner_state = rule.solve(tasks, state.inner_state, call.extra_args)
         vector = _without_overflow(weights).apply(rows)
 

@@ -37,10 +37,6 @@ class AverageGram(NamedTuple):
     factors: jax.Array
     presence: jax.Array
 
-    @property
-    def scaled(self) -> Scaled:
-        return Scaled(self.gram, inverse(self.factors))
-
 
 class Updated(NamedTuple):
     """The average after a measurement.
@@ -77,6 +73,10 @@ def measuring(sketch_size: int | None) -> Callable[[Rows], Scaled]:
     return functools.partial(sketched_gram, size=size)
 
 
+def scaled(average: AverageGram) -> Scaled:
+    return Scaled(average.gram, inverse(average.factors))
+
+
 def empty(count: int, dtype: jnp.dtype) -> AverageGram:
     gram, presence = jnp.zeros((count, count), dtype), jnp.zeros(count, dtype)
     return AverageGram(gram, jnp.ones(count, dtype), presence)
@@ -91,7 +91,7 @@ def update(
     # A zero row says nothing of the task's next ones, which it would leave unweighted.
     present = live & ~broken & (squares != 0)
     known = present & (average.presence > 0)
-    change = _log_norms(measured, known) - _log_norms(average.scaled, known)
+    change = _log_norms(measured, known) - _log_norms(scaled(average), known)
     jumped = jnp.any(jnp.abs(change) > jnp.log(FAR))
     # All measured tasks start afresh, or their cosines with the one would read low.
     before = jnp.where(jumped & present, 0, average.presence)
@@ -106,7 +106,7 @@ def update(
     # Entry (i, j) stays avg(m_i m_j G_ij) / sqrt(avg(m_i) avg(m_j)).
     roots = jnp.sqrt(divide(parts, presence[None]))
     shares = roots[:, :, None] * roots[:, None, :]
-    grams, scales = map(jnp.stack, zip(average.scaled, measured))
+    grams, scales = map(jnp.stack, zip(scaled(average), measured))
     gram, scale = sum_grams(Scaled(jnp.where(shares > 0, shares * grams, 0), scales))
     return Updated(AverageGram(gram, inverse(scale), presence), broken, jumped)
 

@@ -111,7 +111,7 @@ def gradient_balancer(
         average = average_gram.update(old, measured, rows.live, decay).average
         # With no past to keep, the average forgets any task that a measurement lacks.
         known = average.presence > 0
-        tasks = from_gram(average.scaled, known)
+        tasks = from_gram(average_gram.scaled(average), known)
         weights, inner_state = rule.solve(
             tasks,
             _with_memory(inner.init(jnp.zeros(())), state.memory),

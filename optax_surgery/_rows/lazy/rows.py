@@ -13,7 +13,7 @@ from optax_surgery._core import arguments, meshes, numerics
 from optax_surgery._core.arrays import spread
 from optax_surgery._core.chunks import map_each
 from optax_surgery._core.paths import PyTree, Vector
-from optax_surgery._core.scaling import Scaled, sum_grams
+from optax_surgery._core.scaling import Scaled, sum_grams, unscaled
 from optax_surgery._jaxpr import scans
 from optax_surgery._jaxpr.origins import Whole
 from optax_surgery._jaxpr.scans import Starts
@@ -94,7 +94,13 @@ class LazyRows:
 
         return self.each(lambda rows: rows._sum(product))
 
-    def combine(self, weights: jax.Array) -> Vector:
+    def combine(self, weights: jax.Array, scale: jax.Array | None = None) -> Vector:
+        if scale is not None:
+            # A backward rule that isn't linear must see the weights at their full size.
+            whole = jnp.where(self.live, weights * scale, 0)
+            fits = self.backward.weight_range.holds(whole)
+            parts = self.combine(weights * jnp.where(fits, scale, 1))
+            return [unscaled(x, jnp.where(fits, 1, scale)) for x in parts]
         if not self.indices:
             return []
         weights = jnp.where(self.live, weights.astype(self.dtype), 0)
@@ -107,14 +113,6 @@ class LazyRows:
         if self.mask is None:
             return parts
         return [jnp.where(self.mask.any(), x, 0) for x in parts]
-
-    def fold_scale(
-        self, weights: jax.Array, scale: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        fits = self.backward.weight_range.holds(
-            jnp.where(self.live, weights * scale, 0)
-        )
-        return weights * jnp.where(fits, scale, 1), jnp.where(fits, 1, scale)
 
     def sweep(
         self, visit: Callable[[Piece], Reduced], warn: bool = True

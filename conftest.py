@@ -22,24 +22,37 @@ settings.load_profile("seeded")
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000)
 
-# The newest JAX runs all of these, however long...
-USE_JAX_INTERNALS = (
-    "tests/autodiff/",
-    "tests/core/",
+# The newest JAX runs these however long they are, since they guard our use of its
+# internals...
+GUARD_INTERNALS = (
     "tests/jaxpr/",
-    "tests/rows/",
+    "tests/rows/factored/test_factored_rows.py::test_factored_equals_dense",
+    "tests/rows/lazy/test_custom_backward_rules.py",
+    "tests/rows/lazy/test_lazy_rows.py::test_deep_models",
+    "tests/rows/lazy/test_lazy_rows.py::test_shallow_models",
+    "tests/rows/lazy/test_lazy_rows.py::test_tasks_and_chunks",
+    "tests/rows/lazy/test_one_row_at_a_time.py",
+    "tests/rows/lazy/test_random_programs.py::test_lazy_rows",
     "tests/sharded/test_lazy_rows.py",
     "tests/sharded/test_random_programs.py",
 )
-# ...and the other short tests but these, which check maths or code on the host. The
-# contract, the checkpoints and the docstrings still run every transform there.
-ALIKE_ON_ANY_JAX = (
-    "tests/diagnostics/test_plots.py",
-    "tests/every_transform/test_aggregator_rules.py",
-    "tests/examples/",
-    "tests/experiments/",
-    "tests/multitask/methods/",
-    "tests/sampling/",
+# ...and the short tests here, which meet its tracing, types and meshes. The rest check
+# maths or code on the host, whose functions the docstrings and checkpoints run anyway.
+DEPEND_ON_JAX = (
+    "optax_surgery/",
+    "tests/autodiff/",
+    "tests/core/",
+    "tests/every_transform/test_checkpoints.py",
+    "tests/every_transform/test_contract.py",
+    "tests/every_transform/test_no_recompiling.py",
+    "tests/grafting/",
+    "tests/kernels/",
+    "tests/multitask/wrappers/",
+    "tests/ordering/",
+    "tests/rows/",
+    "tests/sharded/",
+    "tests/test_api.py",
+    "tests/training/",
 )
 
 
@@ -78,8 +91,9 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith(USE_JAX_INTERNALS) or not (
-            item.get_closest_marker("long") or item.nodeid.startswith(ALIKE_ON_ANY_JAX)
+        is_short = not item.get_closest_marker("long")
+        if item.nodeid.startswith(GUARD_INTERNALS) or (
+            is_short and item.nodeid.startswith(DEPEND_ON_JAX)
         ):
             item.add_marker("newest_jax")
 

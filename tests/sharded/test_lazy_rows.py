@@ -93,6 +93,16 @@ RECIPES = {
     "chunks": (mixed(2, chunk_size=24), surgery.mgda(2)),
 }
 
+# Every recipe runs with its parameters and its batch divided. The simpler layouts take
+# a few, which include rows by the example and by the block.
+SOME_RECIPES = {
+    "both": RECIPES,
+    "data": ("sketched", "blocks", "many_tasks", "chunks"),
+    "fsdp": ("examples", "blocks"),
+    "tensor": ("examples", "blocks", "tasks"),
+}
+CASES = [(recipe, layout) for layout, some in SOME_RECIPES.items() for recipe in some]
+
 
 def step(recipe, params, state, batch):
     differentiate, tx = RECIPES[recipe]
@@ -115,8 +125,7 @@ def on_one_device(recipe):
 
 
 @each_kind
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("recipe", "layout"), CASES)
 def test_under_jit(recipe, layout, kind):
     expected, (specs, batch_axes) = on_one_device(recipe), LAYOUTS[layout]
     mesh, specs = make_mesh(kind, data=4, model=2), dict(zip(SHAPES, specs))

@@ -7,6 +7,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 from optax_surgery._core import arguments, meshes, numerics
@@ -76,14 +77,11 @@ class LazyRows:
 
         reduced = self.sweep(visit)
         grams = [x.summary for x in reduced if x.part is None]
-        if small := [
-            lax.collapse(x.part[..., None], 1) for x in reduced if x.part is not None
-        ]:
-            together = self._holding(
-                [jnp.concatenate(small, axis=1)]
-            ).gram_without_branch()
+        if small := [x.part for x in reduced if x.part is not None]:
+            flat = jnp.hstack([lax.collapse(x[..., None], 1) for x in small])
+            together = self._holding([flat]).gram_without_branch()
             grams.append(jax.tree.map(lambda x: x[None], together))
-        grams = _astype(grams, self.dtype)
+        grams = optax.tree.cast(grams, self.dtype)
         if by_leaf:
             return jax.tree.map(lambda *xs: jnp.stack(xs), *map(sum_grams, grams))
         return sum_grams(jax.tree.map(lambda *xs: jnp.concatenate(xs), *grams))
@@ -125,9 +123,8 @@ class LazyRows:
 
         def on_terms(leaf: int, terms: jax.Array, starts: Starts) -> Reduced:
             rows = self._holding([self.backward.to_rows(terms)])
-            summary, part = visit(
-                Piece(leaf, rows, starts, shapes[leaf], True, self.backward.by_example)
-            )
+            where = dict(is_transient=True, by_example=self.backward.by_example)
+            summary, part = visit(Piece(leaf, rows, starts, shapes[leaf], **where))
             return Reduced(summary, _divided_like(part, self._params[leaf]))
 
         def on_whole(leaf: int, whole: Whole) -> None:
@@ -186,7 +183,7 @@ class LazyRows:
     def stored(self) -> StoredRows:
         if arguments.is_tracing():
             reduced = self.sweep(
-                lambda x: Reduced(None, x.rows.leaves[0].to_array()), False
+                lambda x: Reduced(None, x.rows.leaves[0].to_array()), warn=False
             )
             return self._holding([x.part for x in reduced])
         terms = self.backward.terms()
@@ -221,7 +218,3 @@ def _divided_like(part: jax.Array | None, param: jax.Array) -> jax.Array | None:
     return meshes.reshard(
         part, [axes if a == b else () for axes, a, b in dimensions], param
     )
-
-
-def _astype(tree: PyTree, dtype: jnp.dtype) -> PyTree:
-    return jax.tree.map(lambda x: x.astype(dtype), tree)

@@ -60,7 +60,11 @@ def stateful(
     outvotes_nan: bool = False,
     can_vmap: bool = True,
 ) -> Aggregator:
-    """An aggregator from `solve(tasks, memory[, reads(...)]) -> Solution`."""
+    """An aggregator from `solve(tasks, memory) -> Solution`.
+
+    `reads(tasks, extra_args)` gives `solve` a third argument. With `outvotes_nan`, a
+    row that isn't finite reaches the update only if it gets some weight.
+    """
     task_set = TaskSet.of(num_tasks)
     count = task_set.count
 

@@ -65,10 +65,10 @@ class Method:
       init: `init(params) -> state`.
       step: `step(call, state) -> (update, state)`, with a flat update.
       task_set: The tasks; None if it is or holds a foreign transformation.
-      is_paired: Whether it reads `other_grads`, if they are given.
+      is_paired: Whether `other_grads`, if given, are read into its `Call`.
       weigh: `step` up to the weights, if it weights whole rows.
       rule: `weigh` from the geometry on, if it needs no more of the rows.
-      measuring: Makes the same method with the geometry of only some leaves.
+      on_leaves: Makes the same method with the geometry of only some leaves.
     """
 
     init: Init
@@ -77,7 +77,7 @@ class Method:
     is_paired: bool = False
     weigh: Weigh | None = None
     rule: Rule | None = None
-    measuring: Callable[[LeafMask], "Method"] | None = None
+    on_leaves: Callable[[LeafMask], "Method"] | None = None
 
     @classmethod
     def from_weights(
@@ -85,7 +85,8 @@ class Method:
     ) -> Self:
         def step(call: Call, state: Any) -> tuple[Vector, Any]:
             weights, state = weigh(call, state)
-            return call.combine(weights), state
+            vector = call.combine(weights) if is_paired else weights.apply(call.rows)
+            return vector, state
 
         return cls(init, step, task_set, is_paired, weigh)
 
@@ -98,7 +99,7 @@ class Method:
         return dataclasses.replace(
             cls.from_weights(init, weigh, task_set),
             rule=rule,
-            measuring=lambda leaves: cls.from_rule(init, rule.on(leaves), task_set),
+            on_leaves=lambda leaves: cls.from_rule(init, rule.on(leaves), task_set),
         )
 
     @classmethod
@@ -118,7 +119,7 @@ class Method:
             update, state = tx.update(grads, state, call.params, **extra_args)
             return jax.tree.leaves(update), state
 
-        return cls(tx.init, step, None, is_paired=True)
+        return cls(tx.init, step, None)
 
     def as_aggregator(self) -> Aggregator:
         tx = transformation(self.init, self._update)

@@ -29,7 +29,7 @@ class Geometry(NamedTuple):
       relative_norms: Norms as fractions of the largest.
       cosines: Cosines, with 1 on the diagonal for every row but a zero one.
       stats: The norms themselves and the cosines, with NaN for a non-finite row.
-      log_scale: The logarithm of their scale, the largest norm, which may overflow.
+      log_scale: The logarithm of the largest norm, finite even if that overflows.
       live: The rows that count.
       broken: The rows that count and hold a NaN or an infinity.
     """

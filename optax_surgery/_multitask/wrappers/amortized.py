@@ -118,7 +118,7 @@ def amortized(
             init,
             functools.partial(step, rule),
             task_set,
-            measuring=lambda leaves: around(rule.on(leaves)),
+            on_leaves=lambda leaves: around(rule.on(leaves)),
         )
 
     return around(rule).as_aggregator()

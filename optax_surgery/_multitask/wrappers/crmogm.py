@@ -61,21 +61,23 @@ def crmogm(aggregator: Aggregator, *, alpha: arguments.Scalar = 0.9) -> Aggregat
             own, inner_state = weigh(tasks, state.inner_state, *extra)
             weights, new_state = _smooth(state, inner_state, tasks.live, alpha)
             new_state = buffers.cast_like(new_state, state)
-            # Only a method's own weights show that it leaves no rows out.
-            if weigh is not inner.step and own.kept is None:
+            if own.kept is None:
                 return Weights(weights), new_state
             return _without_outvoted(weights, inner_state, tasks.live), new_state
 
         return wrapped
 
+    def weigh_by_step(call: Call, state: Any) -> tuple[Weights, Any]:
+        """A foreign transformation shows its weights only in its state."""
+        state = inner.step(call, state)[1]
+        return Weights(state.task_weights, kept=state.task_weights != 0), state
+
     if inner.rule:
         rule = inner.rule._replace(solve=smoothed(inner.rule.solve))
         return Method.from_rule(init, rule, inner.task_set).as_aggregator()
-    # Either of them leaves the weights in the state.
-    weigh = smoothed(inner.weigh or inner.step)
-    return Method.from_weights(
-        init, weigh, inner.task_set, inner.is_paired
-    ).as_aggregator()
+    weigh = smoothed(inner.weigh or weigh_by_step)
+    method = Method.from_weights(init, weigh, inner.task_set, inner.is_paired)
+    return method.as_aggregator()
 
 
 def _smooth(

@@ -29,9 +29,9 @@ def measure_on(aggregator: Aggregator, leaves: LeafMask) -> Aggregator:
       4.0
     """
     inner = Method.of(aggregator)
-    if inner.measuring is None:
+    if inner.on_leaves is None:
         raise TypeError(
             "aggregator must get its weights from the Gram matrix, as pcgrad(3) does. "
             "Put chains and shared_only around measure_on, not inside it."
         )
-    return dataclasses.replace(inner.measuring(leaves), init=inner.init).as_aggregator()
+    return dataclasses.replace(inner.on_leaves(leaves), init=inner.init).as_aggregator()

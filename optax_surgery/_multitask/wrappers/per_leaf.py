@@ -62,7 +62,8 @@ def per_leaf(
         leaves = [x for x in leaves if not is_empty(x)]
         columns = zip(*map(Layers.start, layers, leaves, _starts(layers)))
         if layers[0].axis is not None and jax.tree_util.all_leaves([bare]):
-            bare = {"layers": bare}  # or `metrics` would take them for many steps
+            # With no path, `metrics` would read the layers' axis as one of steps.
+            bare = {"layers": bare}
         return refill(_blank(inner), [refill(bare, list(x)) for x in columns])
 
     def split(state: Any, layers: list[Layers]) -> list[Any]:

@@ -61,4 +61,6 @@ def shared_only(aggregator: Aggregator, shared: LeafMask) -> Aggregator:
         sums = iter(private.combine(Weights(jnp.ones(call.rows.count))))
         return [next(parts if x else sums) for x in flags], SharedOnlyState(inner_state)
 
-    return Method(init, step, inner.task_set, inner.is_paired).as_aggregator()
+    # A foreign transformation may read a second batch, which must then be cut too.
+    is_paired = inner.is_paired or inner.task_set is None
+    return Method(init, step, inner.task_set, is_paired).as_aggregator()

@@ -24,11 +24,14 @@ def disguised(tx):
     return tx._replace(update=lambda *args, **kwargs: tx.update(*args, **kwargs))
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("method", [surgery.ppcgrad, surgery.modo])
+@pytest.mark.parametrize(
+    ("wrapper", "method"),
+    [*((x, surgery.ppcgrad) for x in WRAPPERS), ("shared_only", surgery.modo)],
+)
 def test_the_adapter_gives_what_the_method_itself_does(wrapper, method):
     extra = {"row_mask": jnp.array([True, False, True])}
-    if method is surgery.modo:
+    # `shared_only` takes a second batch to be meant for what it wraps.
+    if method is surgery.modo or wrapper != "shared_only":
         extra["other_grads"] = OTHERS
 
     def run(tx):

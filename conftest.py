@@ -37,7 +37,7 @@ GUARD_INTERNALS = (
     "tests/sharded/test_random_programs.py",
 )
 # ...and the short tests here, which meet its tracing, types and meshes. The rest check
-# maths or code on the host, whose functions the docstrings and checkpoints run anyway.
+# maths or code on the host, and the contract and the docstrings run their functions.
 DEPEND_ON_JAX = (
     "optax_surgery/",
     "tests/autodiff/",
@@ -47,8 +47,6 @@ DEPEND_ON_JAX = (
     "tests/every_transform/test_no_recompiling.py",
     "tests/grafting/",
     "tests/kernels/",
-    "tests/multitask/wrappers/",
-    "tests/ordering/",
     "tests/rows/",
     "tests/sharded/",
     "tests/test_api.py",

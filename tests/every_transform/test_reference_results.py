@@ -11,6 +11,8 @@ import pytest
 import optax_surgery as surgery
 from tests.helpers import aggregate, assert_close, reference_cases
 
+pytestmark = pytest.mark.long
+
 CASES = reference_cases("aggregators")
 MOST_ROWS, MOST_COLUMNS = np.max([np.shape(x["jacobian"]) for x in CASES], 0).tolist()
 SEQUENCES = reference_cases("stateful")
@@ -106,7 +108,6 @@ def test_balancer(case):
 @pytest.mark.parametrize(
     "case", reference_cases("ordering"), ids=lambda x: f"{x['method']}-{x['name']}"
 )
-@pytest.mark.long
 def test_ordering(case):
     vectors = jnp.array(case["vectors"], jnp.float32)
     tx = getattr(surgery, case["method"])(

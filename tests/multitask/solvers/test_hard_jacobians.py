@@ -1,7 +1,6 @@
 """Hard but ordinary Jacobians, against float64."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import pytest
 
 import optax_surgery as surgery
 from tests import oracles
-from tests.catalog import METHODS, extra_args
+from tests.catalog import METHODS, REPRESENTATIVES, extra_args
 from tests.helpers import aggregate, assert_close
 
 pytestmark = pytest.mark.default_flags
@@ -97,10 +96,14 @@ def misses(method, count, dtype):
 
 
 def settings():
-    shapes = [(count, "float32") for count in SIZES] + [(5, "bfloat16"), (5, "float16")]
-    for method, shape in itertools.product(METHODS, shapes):
-        if shape[0] >= 3 or method.name not in ("krum", "trimmed_mean"):
-            yield method, *shape
+    for method in METHODS:
+        least = 3 if method.name in ("krum", "trimmed_mean") else 1
+        # Without an oracle only rounding is checked, which is worst with the most rows.
+        counts = SIZES if method.name in ORACLES else (1, 2, 5, 128)
+        yield from ((method, count, "float32") for count in counts if count >= least)
+        # A solver gets a float32 geometry, whatever the rows' type.
+        if method in REPRESENTATIVES:
+            yield from ((method, 5, dtype) for dtype in ("bfloat16", "float16"))
 
 
 @pytest.mark.long

@@ -22,10 +22,8 @@ from optax_surgery._kernels import tiles
 # very long rows than on tiles of them that fit in the cache.
 _CPU_TILE_ELEMENTS = 2**16
 _CPU_MIN_TILE_COLUMNS = 4096
-# A product this small gets one thread. Past this many rows, a batch of two is faster.
-_CPU_ONE_THREAD_ROWS = 12
-# With this many, the product is faster with the rows as its columns.
-_CPU_TRANSPOSED_ROWS = range(32, 65)
+# A product reads its tile many times, so it gains more from the cache than a sum does.
+_CPU_MIN_PRODUCT_COLUMNS = 512
 # Up to this many rows, a weighted sum written out fuses with what comes after it.
 _CPU_UNROLLED_ROWS = 16
 # Where tiles only have to bound a copy, and needn't fit in a cache.
@@ -137,8 +135,7 @@ def _gram(arrays: list[jax.Array], multipliers: jax.Array | None) -> jax.Array:
         by_group = tiles.fold_tiles(
             lambda tile: _cpu_grams(widen(scale_rows(tile, multipliers))),
             [x.reshape(len(x), -1) if flatten else x for x in arrays],
-            count,
-            min_groups=2 if len(first) > _CPU_ONE_THREAD_ROWS else 1,
+            _cpu_tiles(first, _CPU_MIN_PRODUCT_COLUMNS),
         )
         return by_group.sum(range(by_group.ndim - 2))
 
@@ -153,8 +150,8 @@ def _gram(arrays: list[jax.Array], multipliers: jax.Array | None) -> jax.Array:
     )
 
 
-def _cpu_tiles(x: jax.Array) -> int:
-    columns = max(_CPU_TILE_ELEMENTS // len(x), _CPU_MIN_TILE_COLUMNS)
+def _cpu_tiles(x: jax.Array, min_columns: int = _CPU_MIN_TILE_COLUMNS) -> int:
+    columns = max(_CPU_TILE_ELEMENTS // len(x), min_columns)
     return math.prod(x.shape[1:]) // columns
 
 
@@ -172,8 +169,6 @@ def _cpu_grams(tile: jax.Array) -> jax.Array:
 
 
 def _cpu_gram(x: jax.Array) -> jax.Array:
-    if len(x) in _CPU_TRANSPOSED_ROWS:
-        return contract(x.T, x.T, [0], [0])
     if len(x) != 2:
         return contract(x, x, [1], [1])
     # So few products are faster one by one.

@@ -99,7 +99,9 @@ def _divide(x: jax.Array, count: int, min_groups: int) -> list[_Dimension]:
         devices = meshes.size(x, (*axes, *meshes.mesh_of(x).auto_axes))
         groups = math.gcd(size, math.lcm(devices, min_groups))
         length = size // groups
-        dimensions.append(_Dimension(groups, length, -(-length // count)))
+        # Equal tiles, if a few more will do, since masking an overlap is slow.
+        steps = next((n for n in range(count, 2 * count) if length % n == 0), count)
+        dimensions.append(_Dimension(groups, length, -(-length // steps)))
         count = max(round(count / dimensions[-1].steps), 1)
     return dimensions
 

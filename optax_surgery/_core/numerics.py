@@ -1,7 +1,7 @@
 """Small numerical helpers that keep results finite and independent of scale."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -45,6 +45,14 @@ def real_dtype(leaves: Iterable[Any]) -> jnp.dtype:
 
 def epsilon(x: jax.Array) -> float:
     return float(jnp.finfo(x.dtype).eps)
+
+
+def by_halves(op: Callable[..., jax.Array], terms: Sequence[jax.Array]) -> jax.Array:
+    """`reduce`, as a tree: XLA may reread the program for each link of a chain."""
+    half = len(terms) // 2
+    if not half:
+        return terms[0]
+    return op(by_halves(op, terms[:half]), by_halves(op, terms[half:]))
 
 
 def divide(numerator: Any, denominator: Any, otherwise: Any = 0) -> jax.Array:

@@ -26,6 +26,8 @@ _CPU_MIN_TILE_COLUMNS = 4096
 _CPU_MIN_PRODUCT_COLUMNS = 512
 # Up to this many rows, a weighted sum written out fuses with what comes after it.
 _CPU_UNROLLED_ROWS = 16
+# Rows scaled at once compile sooner, but XLA stores what has many more readers.
+_CPU_FUSED_READERS = 8
 # Where tiles only have to bound a copy, and needn't fit in a cache.
 _FEW_TILES = 32
 # `jit(in_shardings=...)` leaves no mesh in the types. Those tiles suit one this large.
@@ -223,10 +225,13 @@ def combine(x: jax.Array, weights: jax.Array, mask: jax.Array | None) -> jax.Arr
         return scale_rows(keep_rows(rows, mask), weights).sum(axis=0)
 
     def unrolled() -> jax.Array:
-        terms = list(map(jnp.multiply, jnp.unstack(weights), jnp.unstack(x)))
-        if mask is not None:
-            terms = [jnp.where(*pair, 0) for pair in zip(jnp.unstack(mask), terms)]
-        return functools.reduce(jnp.add, terms)
+        terms = []
+        for start in range(0, len(x), _CPU_FUSED_READERS):
+            own = slice(start, start + _CPU_FUSED_READERS)
+            kept = None if mask is None else mask[own]
+            scaled = keep_rows(scale_rows(x[own], weights[own]), kept)
+            terms += jnp.split(scaled, len(scaled))
+        return functools.reduce(jnp.add, terms)[0]
 
     def flat_product(weights: jax.Array = weights) -> jax.Array:
         flat = keep_rows(x, mask).reshape(len(x), x.size // len(x))

@@ -83,7 +83,9 @@ def _block_size(rows: Colocated) -> int:
 def _balance_block(vectors: Colocated, live: jax.Array, total: Vector) -> Any:
     def multiply(multipliers: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         scaled = vectors if multipliers is None else vectors.scaled(multipliers)
-        return scaled.gram(), scaled.inner(total)
+        overlaps = scaled.inner(total)
+        # A lone vector needs its square only to show if it is in range. So does this.
+        return scaled.gram() if len(live) > 1 else jnp.abs(overlaps)[None], overlaps
 
     def squares(products: tuple[jax.Array, jax.Array]) -> jax.Array:
         """Only signs matter, so a short vector beside a long one needs no rescaling."""

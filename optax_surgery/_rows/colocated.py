@@ -85,7 +85,7 @@ class Colocated:
         peaks = [
             meshes.pmax(lax.stop_gradient(x).peaks(shows_nan)) for x in self.leaves
         ]
-        return functools.reduce(jnp.maximum, peaks).astype(self.dtype)
+        return numerics.by_halves(jnp.maximum, peaks).astype(self.dtype)
 
     def scaled(self, multipliers: jax.Array) -> Self:
         return self._map(lambda leaf: leaf.scaled(multipliers))
@@ -129,9 +129,8 @@ def sum_over_leaves(parts: Sequence[jax.Array], dtype: jnp.dtype) -> jax.Array:
     for part in parts:
         group = groups.setdefault(meshes.varying(part), [])
         group.append(meshes.replicate(part).astype(dtype))
-    return functools.reduce(
-        jnp.add, [meshes.psum(functools.reduce(jnp.add, x)) for x in groups.values()]
-    )
+    sums = [meshes.psum(numerics.by_halves(jnp.add, x)) for x in groups.values()]
+    return functools.reduce(jnp.add, sums)
 
 
 def _shard(part: jax.Array, leaf: Leaf, exchange: AllToAll | None) -> jax.Array:

@@ -60,7 +60,9 @@ def _solve(tasks: Geometry, _: None, byzantine: int, selected: int) -> lift.Solu
     others = tasks.live[None, :] & ~jnp.eye(len(norms), dtype=bool)
     neighbours = jnp.maximum(tasks.live.sum() - byzantine - 2, 1)
     farthest = lax.top_k(jnp.where(others, distances, 0), byzantine + 2)[0]
-    last = farthest[:, jnp.maximum(tasks.live.sum() - 1 - neighbours, 0)]
+    # To pick one column of `farthest` would turn `top_k` back into a sort.
+    reach = jnp.arange(byzantine + 2) < tasks.live.sum() - neighbours
+    last = jnp.min(farthest, axis=1, where=reach[None], initial=jnp.inf)
     nearer = others & (distances < last[:, None])
     ties = (neighbours - nearer.sum(axis=1)).astype(last.dtype)
     scores = jnp.sum(distances, axis=1, where=nearer) + ties * last

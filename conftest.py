@@ -33,7 +33,10 @@ GUARD_INTERNALS = (
     "tests/rows/lazy/test_lazy_rows.py::test_tasks_and_chunks",
     "tests/rows/lazy/test_one_row_at_a_time.py",
     "tests/rows/lazy/test_random_programs.py::test_lazy_rows",
-    "tests/sharded/test_lazy_rows.py",
+    "tests/sharded/test_lazy_rows.py::test_data_parallel_shard_map",
+    "tests/sharded/test_lazy_rows.py::test_devices_share_the_work",
+    "tests/sharded/test_lazy_rows.py::test_scratch_of_a_large_transformers_step[Explicit]",
+    "tests/sharded/test_lazy_rows.py::test_under_jit",
     "tests/sharded/test_random_programs.py",
 )
 # ...and the short tests here, which meet its tracing, types and meshes. The rest check

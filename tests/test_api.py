@@ -46,6 +46,15 @@ def test_the_reference_lists_every_public_name_once():
     assert sorted(listed) == sorted([*FUNCTIONS, *TYPES])
 
 
+def test_each_published_method_cites_and_links_its_paper():
+    methods = {x for x in FUNCTIONS if f"{x}(num_" in signature(x)}
+    methods |= {"annealing_sampler", "crmogm", "graft", "unimax_sampler"}
+    for name in methods - {"average", "reshuffle", "weighted_sum", "weight_by_gram"}:
+        references = inspect.getdoc(FUNCTIONS[name]).partition("References:")[2]
+        for paper in references.split("\n\n"):
+            assert re.fullmatch(r"(?s).+,\s+\d{4}\.\s+https://\S+", paper), name
+
+
 def test_the_types_are_those_of_the_results():
     balancer, sampler = surgery.famo(2), surgery.uniform_sampler(2)
     examples = {
@@ -66,8 +75,9 @@ def test_the_version_is_the_installed_one():
     assert surgery.__version__ == importlib.metadata.version("optax_surgery")
 
 
-def test_everything_has_a_docstring():
-    assert [name for name, function in FUNCTIONS.items() if not function.__doc__] == []
+def test_every_docstring_says_what_its_function_returns():
+    docstrings = {name: inspect.getdoc(x) or "" for name, x in FUNCTIONS.items()}
+    assert [name for name, x in docstrings.items() if "\nReturns:\n" not in x] == []
 
 
 def returning(kind):

@@ -14,18 +14,23 @@ from optax_surgery._ordering.state import Memory, OrderingState
 
 
 def example_order(opt_state: PyTree) -> jax.Array:
-    """This epoch's example ids: `[n]`, or `[workers, n / workers]` for `cd_grab`.
+    """This epoch's example ids, in order.
 
-    The result is a copy, so it outlives a step that donates the state.
+    Returns:
+      Integers, `[n]`, or `[workers, n / workers]` for `cd_grab`. They are a copy, so
+      they outlive a step that donates the state.
     """
     return jnp.copy(_find(opt_state).order)
 
 
 def epoch_batches(opt_state: PyTree, batch_size: int) -> tuple[jax.Array, jax.Array]:
-    """This epoch's example ids and `row_mask`, each `[steps, batch_size]`.
+    """Cuts this epoch's order into batches.
 
     The last batch is padded with valid ids that the mask leaves out. For `cd_grab`, a
     batch is a block from each worker, and each block is padded with that worker's ids.
+
+    Returns:
+      `(ids, row_mask)`, each `[steps, batch_size]`.
 
     Examples:
       >>> state = surgery.grab(3, initial_order=[2, 0, 1]).init(0.0)
@@ -41,9 +46,12 @@ def epoch_batches(opt_state: PyTree, batch_size: int) -> tuple[jax.Array, jax.Ar
 
 
 def next_epoch(opt_state: PyTree) -> PyTree:
-    """`opt_state` with the next epoch's order in place of this one's.
+    """Starts the next epoch, in the order that this one found.
 
     For NNX, write `optimizer.opt_state = next_epoch(optimizer.opt_state)`.
+
+    Returns:
+      `opt_state`, with the next epoch's order in place of this one's.
     """
     leaves = jax.tree.leaves(_advance(_find(opt_state)))
     return jax.tree.map(

@@ -63,6 +63,9 @@ def grab(
       sketch_size: Balance `sketch`es of this size, such as 4096, and not the gradients.
         The state is then small, and lazy rows are never made dense.
 
+    Returns:
+      A transformation from a row for each example to the batch's mean gradient.
+
     Examples:
       >>> tx = surgery.grab(4, initial_order=[0, 1, 2, 3])
       >>> _, state = tx.update(jnp.array([1.0, 1.0, -1.0, -1.0]), tx.init(0.0))
@@ -71,7 +74,7 @@ def grab(
 
     References:
       Lu, Guo and De Sa, GraB: Finding Provably Better Data Permutations than Random
-      Reshuffling, 2022.
+      Reshuffling, 2022. https://arxiv.org/abs/2205.10733
     """
 
     def init_memory(params: PyTree) -> GraBMemory:

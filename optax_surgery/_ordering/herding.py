@@ -19,14 +19,16 @@ def herding_bound(
 ) -> jax.Array:
     """How far a running sum of the rows strays from their mean; GraB makes it small.
 
-    It is the largest Euclidean norm of a prefix sum of the centred rows. It makes
-    factored leaves dense.
+    It makes factored leaves dense.
 
     Args:
       grads: Stacked gradients, where row i is example i's.
       order: The order to visit them in; by default, as they stand. With `cd_grab`'s
         `[workers, n / workers]`, each step takes one example from every worker.
       params: As for `gram`.
+
+    Returns:
+      The largest Euclidean norm of a prefix sum of the centred rows.
 
     Examples:
       >>> rows = jnp.array([1.0, 1.0, -1.0, -1.0])

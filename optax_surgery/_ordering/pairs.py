@@ -70,9 +70,12 @@ def pair_grab(
       initial_order: The first order, in place of a random one.
       sketch_size: As for `grab`.
 
+    Returns:
+      A transformation from a row for each example to the batch's mean gradient.
+
     References:
       Cooper et al., Coordinating Distributed Example Orders for Provably Accelerated
-      Training, 2023.
+      Training, 2023. https://arxiv.org/abs/2302.00845
     """
 
     def init_memory(params: PyTree) -> PairMemory:
@@ -108,9 +111,12 @@ def cd_grab(
       initial_order: The first order, `[num_workers, num_examples / num_workers]`.
       sketch_size: As for `grab`.
 
+    Returns:
+      A transformation from a row for each example to the batch's mean gradient.
+
     References:
       Cooper et al., Coordinating Distributed Example Orders for Provably Accelerated
-      Training, 2023.
+      Training, 2023. https://arxiv.org/abs/2302.00845
     """
     count = lift.example_count(num_examples)
     workers = arguments.integer("num_workers", num_workers)

@@ -32,6 +32,9 @@ def reshuffle(
     """Random reshuffling: returns the batch's mean, and draws each epoch's order.
 
     The baseline for `grab`, with the same first order for the same `key`.
+
+    Returns:
+      A transformation from a row for each example to the batch's mean gradient.
     """
 
     shape = (lift.example_count(num_examples),)

@@ -31,10 +31,10 @@ def aligned_mtl(
     """Aligned-MTL: makes the gradients orthogonal and equally long, then averages.
 
     It sets all singular values of the Jacobian J to one value s: `J = A diag(sigma) B'`
-    becomes `s A B'`. Identical gradients g give g; LibMTL sums instead, for `num_tasks`
-    times this. The update jumps where the rank changes. The authors' code reads the
-    rank off the Gram matrix in float32, and so drops a task whose gradient is a few
-    thousand times smaller than another's; this keeps such a task as float64 would.
+    becomes `s A B'`. LibMTL sums where this averages. The update jumps where the rank
+    changes. The authors' code reads the rank off the Gram matrix in float32, and so
+    drops a task whose gradient is a few thousand times smaller than another's; this
+    keeps such a task as float64 would.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
@@ -42,8 +42,12 @@ def aligned_mtl(
       scale_mode: s is the `"min"`, the lower `"median"` or the root mean square
         (`"rmse"`) of the singular values that aren't zero.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
       Senushkin et al., Independent Component Alignment for Multi-Task Learning, 2023.
+      https://arxiv.org/abs/2305.19000
     """
     arguments.choice("scale_mode", scale_mode, ("min", "median", "rmse"))
     weigh = functools.partial(_weigh, scale_mode=scale_mode)

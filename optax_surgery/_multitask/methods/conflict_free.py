@@ -18,17 +18,20 @@ def conflict_free(
 
     For that unit vector e, the update's length is `sum_i g_i . e`. e lies along
     `pinv(U) @ p`, where U holds the unit gradients, which for dependent rows is the
-    least-squares direction. Identical gradients g give `num_tasks * g`. Two opposite
-    rows give zero. The authors' code solves in the parameters' space, and this from the
-    Gram matrix. The cosines are sure to be positive only for independent rows.
+    least-squares direction. Two opposite rows give zero. The authors' code solves in
+    the parameters' space, and this from the Gram matrix. The cosines are sure to be
+    positive only for independent rows.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
       preference: Makes the cosine with task i proportional to `preference[i]`.
 
+    Returns:
+      An aggregator. If every row is g, its update is `num_tasks * g`.
+
     References:
       Liu et al., ConFIG: Towards Conflict-free Training of Physics Informed Neural
-      Networks, 2025.
+      Networks, 2025. https://arxiv.org/abs/2408.11104
     """
     return lift.with_preference(num_tasks, _weigh, preference)
 

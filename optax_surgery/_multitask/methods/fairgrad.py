@@ -55,9 +55,7 @@ def fairgrad(
 ) -> Aggregator:
     """FairGrad: shares progress between the tasks, more evenly as `alpha` grows.
 
-    The weights `w > 0` solve `g_i . d = w_i ** (-1 / alpha)` for every task. Identical
-    gradients g give a step along g of length
-    `num_tasks ** (1 / (1 + alpha)) * |g| ** ((1 - alpha) / (1 + alpha))`. Newton's
+    The weights `w > 0` solve `g_i . d = w_i ** (-1 / alpha)` for every task. Newton's
     method solves the equation, where the authors' code runs SciPy's least squares and
     clips the update. Zero rows are left out. Where some tasks cancel, as opposite rows
     do, there is no solution: the update then leaves those tasks' losses level and
@@ -67,12 +65,17 @@ def fairgrad(
       num_tasks: The number of rows, or a dict with the tasks' keys.
       alpha: 1 is `nash_mtl`, and larger values favour the worst-off task. As it falls
         to 0 the update nears the sum; 0 itself gives the mean, as in TorchJD.
-      preference: Non-negative numbers q, rescaled to a mean of 1 over the live tasks.
-        The weights then solve `w_i (g_i . d) ** alpha = q_i`. A task with 0 is left
-        out, so the update may harm it.
+      preference: Non-negative numbers q, rescaled to a mean of 1 over the unmasked
+        tasks. The weights then solve `w_i (g_i . d) ** alpha = q_i`. A task with 0 is
+        left out, so the update may harm it.
+
+    Returns:
+      An aggregator. If every row is g, its update is a step along g of length
+      `num_tasks ** (1 / (1 + alpha)) * |g| ** ((1 - alpha) / (1 + alpha))`.
 
     References:
       Ban and Ji, Fair Resource Allocation in Multi-Task Learning, 2024.
+      https://arxiv.org/abs/2402.15638
     """
     arguments.number("alpha", alpha, minimum=0)
     task_set, preference = preferences.read(num_tasks, preference)
@@ -101,22 +104,27 @@ def nash_mtl(
     """Nash-MTL: the update that maximises the product of the tasks' improvements.
 
     That is the Nash bargaining solution: `w_i (g_i . d) = 1` for every task. The update
-    has length `sqrt(num_tasks)`, identical gradients included, and doesn't change when
-    a row is rescaled. It is solved afresh at each step, and not clipped unless asked;
-    the authors' code clips to 1. Zero rows and tasks that cancel are treated as in
-    `fairgrad`.
+    has length `sqrt(num_tasks)`, and doesn't change when a row is rescaled. It is
+    solved afresh at each step, and not clipped unless asked; the authors' code clips to
+    length 1. Zero rows and tasks that cancel are treated as in `fairgrad`.
 
     Args:
       num_tasks: The number of rows, or a dict with the tasks' keys.
       max_norm: Shortens the update to at most this length.
-      preference: Non-negative numbers q, rescaled to a mean of 1 over the live tasks.
-        The update then maximises `sum_i q_i log(g_i . d)` at the same length, so
+      preference: Non-negative numbers q, rescaled to a mean of 1 over the unmasked
+        tasks. The update then maximises `sum_i q_i log(g_i . d)` at the same length, so
         `w_i (g_i . d) = q_i`. A task with 0 is left out, so the update may harm it.
         Shamsian et al. learn such bargaining powers; here they are given.
 
+    Returns:
+      An aggregator. If every row is g, its update is `sqrt(num_tasks) * g / |g|`.
+
     References:
       Navon et al., Multi-Task Learning as a Bargaining Game, 2022.
+      https://arxiv.org/abs/2202.01017
+
       Shamsian et al., Auxiliary Learning as an Asymmetric Bargaining Game, 2023.
+      https://arxiv.org/abs/2301.13501
     """
     if max_norm is not None:
         arguments.number("max_norm", max_norm, above=0)

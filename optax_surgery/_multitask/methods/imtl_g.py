@@ -14,13 +14,16 @@ from optax_surgery._rows.geometry import Geometry
 def imtl_g(num_tasks: NumTasks) -> Aggregator:
     """IMTL-G: the update with the same projection on every gradient's direction.
 
-    The weights sum to 1 and may be negative, so identical gradients g give g. They are
-    `pinv(cosines) @ 1 / norms`, normalised: the paper's solution in a
-    better-conditioned form, and the least-squares one for dependent rows. Zero rows are
-    left out. Two opposite rows give zero.
+    The weights sum to 1 and may be negative. They are `pinv(cosines) @ 1 / norms`,
+    normalised: the paper's solution in a better-conditioned form, and the least-squares
+    one for dependent rows. Zero rows are left out. Two opposite rows give zero.
+
+    Returns:
+      An aggregator. If every row is g, its update is g.
 
     References:
       Liu et al., Towards Impartial Multi-task Learning, 2021.
+      https://openreview.net/forum?id=IMPnRXEWpvr
     """
     return lift.stateless(num_tasks, _weigh)
 

@@ -21,8 +21,8 @@ def krum(
 
     A row's score is the sum of its squared distances to the
     `num_tasks - num_byzantine - 2` nearest other rows, as in the paper; TorchJD sums
-    plain distances. Identical gradients g give g. Up to `num_byzantine` rows that hold
-    NaN are outvoted. Both counts shrink to fit when `row_mask` leaves few rows.
+    plain distances. Up to `num_byzantine` rows that hold NaN are outvoted. Both counts
+    shrink to fit when `row_mask` leaves few rows.
 
     Args:
       num_tasks: The number of rows, at least `num_byzantine + 3`. The paper's guarantee
@@ -30,8 +30,12 @@ def krum(
       num_byzantine: How many rows may be arbitrarily wrong.
       num_selected: How many of the best rows to average.
 
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
     References:
       Blanchard et al., Machine Learning with Adversaries, 2017.
+      https://proceedings.neurips.cc/paper/2017/file/f4b9ec30ad9f68f89b29639786cb62ef-Paper.pdf
     """
     task_set = TaskSet.of(num_tasks)
     count = task_set.count

@@ -87,7 +87,15 @@ def value_and_task_grads(
             )
         else:
             _, (grads,) = layout.in_order(
-                lambda: (None, mapping.pull_back_each(pullback, losses, chunk_size)),
+                lambda: (
+                    None,
+                    mapping.pull_back_each(
+                        pullback,
+                        losses,
+                        chunk_size,
+                        may_unroll=not meshes.any_mesh(varied),
+                    ),
+                ),
                 varied,
             )
         return ((losses, aux) if has_aux else losses), grads

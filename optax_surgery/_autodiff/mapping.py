@@ -44,12 +44,16 @@ def cotangent(losses: Any, weights: jax.Array) -> Any:
     return refill(losses, parts)
 
 
-def pull_back_each(pullback: Function, losses: Any, chunk_size: int | None) -> Any:
+def pull_back_each(
+    pullback: Function, losses: Any, chunk_size: int | None, may_unroll: bool = False
+) -> Any:
     def pull_back(weights: jax.Array) -> Any:
         return pullback(cotangent(losses, weights))
 
     basis = jnp.eye(count_tasks(losses))
-    chunk_size = vmapping.chunk_size_for(pull_back, basis[0], chunk_size=chunk_size)
+    chunk_size = vmapping.chunk_size_for(
+        pull_back, basis[0], chunk_size=chunk_size, dense_rows=len(basis) * may_unroll
+    )
     with vmapping.blamed(lambda: pull_back(basis[0]), chunk_size):
         return map_each(pull_back, basis, chunk_size)
 

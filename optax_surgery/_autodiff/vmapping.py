@@ -7,16 +7,27 @@ from typing import Any
 
 import jax
 
+from optax_surgery._core.chunks import UNROLLED
 from optax_surgery._core.paths import PyTree
 from optax_surgery._jaxpr import inspection
 
 Function = Callable[..., Any]
 
+# Convolutions, over all rows. Each takes its own time to compile.
+_MOST_UNROLLED = 48
+
 
 def chunk_size_for(
-    fn: Function, *args: PyTree, chunk_size: int | None, is_example: bool = False
+    fn: Function,
+    *args: PyTree,
+    chunk_size: int | None,
+    is_example: bool = False,
+    dense_rows: int = 0,
 ) -> int | None:
-    """1 in place of `chunk_size`, if `vmap` would break an operation in `fn`."""
+    """1 in place of `chunk_size`, if `vmap` would break an operation in `fn`.
+
+    A caller that wants some number of `dense_rows`, with no mesh, may get `UNROLLED`.
+    """
     if chunk_size == 1 and not is_example:
         return 1
     found = inspection.contents_if_traceable(fn, *args)
@@ -29,7 +40,14 @@ def chunk_size_for(
             "gradient_balancer.",
             stacklevel=2,
         )
-    return 1 if found and found.resists_vmap else chunk_size
+    if found and found.resists_vmap:
+        return 1
+    # A CPU takes twice as long over convolutions under `vmap`, and more in a loop.
+    if found and chunk_size is None and jax.default_backend() == "cpu":
+        is_same = not (found.draws_by_position or found.outer_refs)
+        if is_same and 0 < dense_rows * found.convolutions <= _MOST_UNROLLED:
+            return UNROLLED
+    return chunk_size
 
 
 @contextlib.contextmanager
@@ -38,7 +56,7 @@ def blamed(one_row: Callable[[], Any], chunk_size: int | None) -> Iterator[None]
     try:
         yield
     except Exception as error:
-        if chunk_size == 1 or not _traces(one_row):
+        if chunk_size in (1, UNROLLED) or not _traces(one_row):
             raise
         raise NotImplementedError(
             "The rows can't be taken together under vmap, though one alone can. Pass "

@@ -12,6 +12,9 @@ from optax_surgery._core.paths import PyTree
 
 Function = Callable[..., Any]
 
+# In place of a chunk size: one row at a time, in a Python loop.
+UNROLLED = 0
+
 
 def map_each(fn: Function, rows: PyTree, chunk_size: int | None) -> Any:
     return map_rows(lambda row: (fn(row), None), rows, chunk_size)[0]
@@ -23,8 +26,9 @@ def map_rows(fn: Function, rows: PyTree, chunk_size: int | None) -> Any:
         return jax.vmap(fn, out_axes=(0, None))(rows)
     rows = jax.tree.map(lambda x: meshes.gather_rows(x, ()), rows)
     count = len(jax.tree.leaves(rows)[0])
-    if not arguments.is_tracing():
-        return _map_eagerly(fn, rows, count, chunk_size)
+    # Outside `jit`, `lax.map` would compile `fn` again at every call.
+    if chunk_size == UNROLLED or not arguments.is_tracing():
+        return _map_in_python(fn, rows, count, max(chunk_size, 1))
     batch_size = None if chunk_size == 1 else chunk_size
     has_common = False
 
@@ -38,9 +42,7 @@ def map_rows(fn: Function, rows: PyTree, chunk_size: int | None) -> Any:
     return stacked, fn(jax.tree.map(lambda x: x[0], rows))[1] if has_common else None
 
 
-def _map_eagerly(fn: Function, rows: PyTree, count: int, chunk_size: int) -> Any:
-    """Outside `jit`, `lax.map` would compile `fn` again at every call."""
-
+def _map_in_python(fn: Function, rows: PyTree, count: int, chunk_size: int) -> Any:
     def run_chunk(start: int) -> Any:
         if chunk_size > 1:
             chunk = jax.tree.map(lambda x: x[start : start + chunk_size], rows)

@@ -23,6 +23,10 @@ def mesh_of(x: Any) -> AbstractMesh:
     return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
 
 
+def any_mesh(tree: Any) -> bool:
+    return not all(mesh_of(x).empty for x in jax.tree.leaves(tree))
+
+
 def size(x: Any, axes: Axes) -> int:
     return math.prod(mesh_of(x).shape[axis] for axis in axes)
 

@@ -125,4 +125,4 @@ def inverse_scale(size: jax.Array) -> jax.Array:
     # An infinity's bits are those of the exponent. `frexp` is far slower to compile.
     integer = jnp.dtype(f"int{jnp.finfo(size.dtype).bits}")
     exponent = size.view(integer) & np.array(np.inf, size.dtype).view(integer)
-    return jnp.where(jnp.isnan(size), size, 0.5 / exponent.view(size.dtype))
+    return 0.5 / jnp.where(jnp.isnan(size), size, exponent.view(size.dtype))

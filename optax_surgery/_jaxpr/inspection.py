@@ -32,6 +32,7 @@ class Contents(NamedTuple):
       resists_vmap: Whether it has a grouped matrix product, as mixtures of experts do.
         `vmap` refuses `ragged_dot`, and gives NaN for a kernel with a dynamic grid.
       divides_length_1: Whether a constraint divides an axis of length 1 over devices.
+      convolutions: How many it has.
     """
 
     transposes_late: bool
@@ -41,6 +42,7 @@ class Contents(NamedTuple):
     draws_by_position: bool
     resists_vmap: bool
     divides_length_1: bool
+    convolutions: int
 
 
 def contents(fn: Callable[..., PyTree], *args: PyTree) -> Contents:
@@ -72,6 +74,7 @@ def contents(fn: Callable[..., PyTree], *args: PyTree) -> Contents:
         "rng_bit_generator" in names or any("rbg" in dtype for dtype in dtypes),
         any(map(_resists_vmap, equations)),
         any(map(_divides_length_1, equations)),
+        sum(x.primitive.name == "conv_general_dilated" for x in equations),
     )
 
 

@@ -24,7 +24,7 @@ def in_order(fn: Callable[[], tuple[Any, PyTree]], like: PyTree) -> tuple[Any, P
     That gains only on one CPU, and for some leaves, so JAX runs any other program as it
     is. The arrays in `like` show whether there is a mesh.
     """
-    has_mesh = not all(meshes.mesh_of(x).empty for x in jax.tree.leaves(like))
+    has_mesh = meshes.any_mesh(like)
     if has_mesh or jax.default_backend() != "cpu" or not arguments.is_tracing():
         return fn()
     graph = graphs.trace(fn, opened=())

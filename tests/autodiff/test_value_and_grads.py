@@ -115,3 +115,15 @@ def test_arguments_that_cannot_be_mapped(in_axes, args):
         surgery.value_and_example_grads(lambda w, x, y: w @ x, in_axes=in_axes)(
             W, *args
         )
+
+
+@pytest.mark.parametrize(("tasks", "passes"), [(3, 3), (64, 1)])
+def test_a_cpu_takes_the_convolutions_of_a_few_tasks_one_by_one(tasks, passes):
+    kernel, signal = random_tree(0, [(1, 1, 3), (1, 1, tasks + 2)])
+
+    def losses(kernel):
+        return jnp.tanh(jax.lax.conv(signal, kernel, (1,), "VALID")).ravel()
+
+    f = jax.jit(surgery.value_and_task_grads(losses))
+    assert_close(f(kernel)[1], jax.jacfwd(losses)(kernel))
+    assert f.lower(kernel).as_text().count("stablehlo.convolution") == 1 + passes

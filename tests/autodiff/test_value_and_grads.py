@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import optax_surgery as surgery
-from tests.helpers import as_vector, assert_close
+from tests.helpers import as_vector, assert_close, random_tree
 
 W, X = np.float32([1, -2]), np.float32([[1, 2], [3, 5], [0, 1]])
 SQUARES, JACOBIAN = (X @ W) ** 2, 2 * (X @ W)[:, None] * X

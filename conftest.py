@@ -33,6 +33,7 @@ GUARD_INTERNALS = (
     "tests/rows/lazy/test_lazy_rows.py::test_tasks_and_chunks",
     "tests/rows/lazy/test_one_row_at_a_time.py",
     "tests/rows/lazy/test_random_programs.py::test_lazy_rows",
+    "tests/sharded/test_divided_rows.py",
     "tests/sharded/test_lazy_rows.py::test_data_parallel_shard_map",
     "tests/sharded/test_lazy_rows.py::test_devices_share_the_work",
     "tests/sharded/test_lazy_rows.py::test_scratch_of_a_large_transformers_step[Explicit]",

@@ -10,6 +10,8 @@ import optax_surgery as surgery
 from tests.catalog import BALANCERS, build_balancer
 from tests.helpers import assert_close, assert_equal, is_finite, random_tree
 
+pytestmark = pytest.mark.long
+
 LEARNED = pytest.mark.parametrize(
     ("name", "product"), [("uncertainty_weighting", 0.5), ("imtl_l", 1)]
 )
@@ -31,7 +33,6 @@ def phases(*parts):
 
 
 @pytest.mark.parametrize("name", BALANCERS)
-@pytest.mark.long
 def test_a_masked_loss_is_as_if_absent(name):
     three, two = (build_balancer(name, n) for n in (3, 2))
     losses = jnp.exp(random_tree(0, (6, 3))).at[:, 1].set(jnp.nan)

@@ -31,6 +31,7 @@ def step(balancer, state, losses):
 compiled_step = jax.jit(step, static_argnums=0, donate_argnums=1)
 
 
+@pytest.mark.long
 @for_balancers
 def test_contract(name):
     balancer = build(name)

@@ -12,6 +12,8 @@ from scipy.optimize import brentq
 import optax_surgery as surgery
 from tests.helpers import assert_close, is_finite
 
+pytestmark = pytest.mark.long
+
 TARGET, CURVATURE = np.array([2.0, -1.0, 0.5, 1.0]), np.array([1.0, 3.0, 0.5, 2.0])
 UNLIMITED = TARGET @ TARGET
 STEPS = 3000

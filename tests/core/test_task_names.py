@@ -11,6 +11,8 @@ import optax_surgery as surgery
 from tests.catalog import BALANCERS, METHODS, ROWS, build_balancer, extra_args, named
 from tests.helpers import aggregate, assert_close, assert_equal, random_tree
 
+pytestmark = pytest.mark.long
+
 TASKS = dict.fromkeys("abcd")
 GRADS = random_tree(0, (6,), (ROWS,))
 PAIR = {"depth": None, "edges": None}

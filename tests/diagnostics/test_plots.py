@@ -18,6 +18,8 @@ from numpy.testing import assert_allclose
 import optax_surgery as surgery
 from optax_surgery import plots
 
+pytestmark = pytest.mark.long
+
 matplotlib.use("agg")
 
 GRADS = jnp.array([[3.0, 0.0], [-4.0, 3.0], [0.0, 2.0]])

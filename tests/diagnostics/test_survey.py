@@ -15,6 +15,8 @@ from optax_surgery._diagnostics.findings import Survey
 from optax_surgery._diagnostics.tally import GROUPS, Tally
 from tests.helpers import as_matrix, assert_close, random_tree
 
+pytestmark = pytest.mark.long
+
 # The gradient of a linear loss is its data, so a batch is simply the rows.
 linear = surgery.value_and_example_grads(lambda w, row: w @ row)
 
@@ -122,7 +124,6 @@ def test_the_batches_that_it_asks_for_are_enough():
     assert len(told) > 10 and np.mean(told) > 0.7
 
 
-@pytest.mark.long
 def test_on_digits_it_is_right_where_single_batches_are_wrong():
     """A task, the same on other batches, and a rival with smoothed labels."""
     images, labels = load_digits(return_X_y=True)

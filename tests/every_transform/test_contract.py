@@ -122,6 +122,7 @@ def test_inject_hyperparams_under_scan_and_vmap(row):
     assert_close(train(stack([steps] * 2)), stack([stack(eager(row)[0])] * 2), 1e-4)
 
 
+@pytest.mark.long
 def test_lowers_for_accelerators(row):
     lower = jax.export.export(jax.jit(row.tx.update), platforms=["cuda", "tpu"])
     arguments = gradients(row, 0), start(row.tx), random_tree(0, SHAPES)

@@ -26,6 +26,7 @@ def backend(request):
     jax.clear_caches()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("count", "dtype"), [(6, "float32"), (18, "bfloat16")])
 def test_any_scale_beside_a_broken_row(backend, count, dtype):
     sizes = np.resize([1e25, 1, np.nan, 1e-25, 0, 1e-36], count)

@@ -226,6 +226,7 @@ def test_steps_past_int32(kind):
     assert sampler.sample(0, step) == jax.jit(sampler.sample)(0, np.uint32(step))
 
 
+@pytest.mark.long
 def test_schedules_epochs_and_draws_past_int32():
     alpha = optax.linear_schedule(1.0, 0.0, 2 * 10**9, transition_begin=2 * 10**9)
     scheduled = surgery.proportional_sampler(SIZES, alpha=alpha)

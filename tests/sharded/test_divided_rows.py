@@ -14,6 +14,8 @@ from tests.deep_zoo import SEQUENCES, STACK, run
 from tests.helpers import as_matrix, assert_close, random_tree
 from tests.sharded.meshes import make_mesh
 
+pytestmark = pytest.mark.long
+
 ROWS = 4
 PARAMS = jax.tree.map(
     lambda x: x / 4, random_tree(0, {"hidden": (16, 32), "head": (32,), "unused": ()})
@@ -174,7 +176,6 @@ def average_losses(form, params, batches):
 
 
 @pytest.mark.parametrize("form", ["tasks", "lazy", "factored"])
-@pytest.mark.long
 def test_the_advice_to_average_the_losses(form):
     tx, batches = surgery.mgda(2), DATA.reshape(2, 2, -1)
 
@@ -187,7 +188,6 @@ def test_the_advice_to_average_the_losses(form):
 
 
 @pytest.mark.parametrize("averages_losses", [False, True])
-@pytest.mark.long
 def test_lazy_rows_under_pmap_with_the_parameters_averaged(averages_losses):
     tx = surgery.mgda(2)
 

@@ -11,6 +11,8 @@ import optax_surgery as surgery
 from tests.helpers import as_matrix, assert_close, random_tree
 from tests.sharded.meshes import each_kind, make_mesh, place
 
+pytestmark = pytest.mark.long
+
 TASKS, BATCH, LENGTH = 3, 8, 6
 PARAMS = random_tree(0, {"layers": (2, 8, 8), "head": (8,)})
 PROBES = random_tree(1, (TASKS, BATCH, LENGTH, 8)) + np.arange(3)[:, None, None, None]
@@ -53,7 +55,6 @@ def rows():
     )
 
 
-@pytest.mark.long
 @each_kind
 def test_a_batch_for_each_task_under_jit(kind, rows):
     def loss(params, x):
@@ -95,7 +96,6 @@ def test_a_survey_on_a_mesh(way, options, rows):
     assert_close((found.norms, found.cosines), expected, 0.02)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("way", ["shard_map", "pmap"])
 def test_a_batch_for_each_task_with_a_named_axis(way, rows):
     def on_device(params, probes):

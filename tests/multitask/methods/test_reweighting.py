@@ -17,6 +17,8 @@ from tests.helpers import (
     reference_cases,
 )
 
+pytestmark = pytest.mark.long
+
 OUR_NAMES = {
     "gamma": "step_size",
     "rho": "penalty",
@@ -97,7 +99,6 @@ def test_doremi():
     assert_close(optax.tree.get(state, "mean_task_weights"), np.mean(history, 0))
 
 
-@pytest.mark.long
 def test_the_mean_weights_still_move_after_millions_of_steps():
     balancer, late = surgery.doremi(2, smoothing=0), jnp.log(jnp.array([0.51, 0.49]))
     state = optax.tree.set(balancer.init(), log_weights=late, steps=jnp.int32(2**20))
@@ -134,7 +135,6 @@ def test_two_batch_methods_under_masks(name, options):
         assert_close(update, applied @ (first + second) / 2, 1e-4)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("name", ["doge", "modo"])
 def test_a_step_size_is_in_units_of_a_squared_gradient(name):
     def weights(scale):
@@ -150,7 +150,6 @@ def two_layers(params, x):
     return jnp.sum(jnp.tanh(x @ params["trunk"]) * params["head"])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("name", ["modo", "sdmgrad"])
 def test_two_batches_under_wrappers_however_they_are_held(name):
     params, batches = random_tree(0, [{"head": (32,), "trunk": (32, 32)}, (2, 4, 32)])

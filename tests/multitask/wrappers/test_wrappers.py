@@ -225,6 +225,7 @@ MEMORIES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("where", MEMORIES)
 @pytest.mark.parametrize("hide", [lambda tx: tx, optax.chain])
 def test_per_leaf_draws_apart_wherever_a_memory_holds_its_key(where, hide):

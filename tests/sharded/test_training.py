@@ -95,9 +95,17 @@ def on_one_device(recipe):
     return jax.jit(functools.partial(step, recipe))(*start(recipe))
 
 
+# "mixed" divides the batch and the parameters both, so it meets what the others do.
+CASES = [
+    (recipe, layout)
+    for recipe in RECIPES
+    for layout in LAYOUTS
+    if layout == "mixed" or recipe in ("pcgrad", "factored_pair_grab")
+]
+
+
 @each_kind
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("recipe", "layout"), CASES)
 def test_under_jit(recipe, layout, kind):
     expected, (specs, batch_axes) = on_one_device(recipe), LAYOUTS[layout]
     mesh = make_mesh(kind, data=4, model=2)

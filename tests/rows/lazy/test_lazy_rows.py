@@ -73,7 +73,8 @@ def test_separate_functions_keep_a_masked_nan_out():
         name: lambda p, x, i=i: (loss(p, x[i]), i) for i, name in enumerate("abc")
     }
     f = surgery.value_and_task_grads(functions, has_aux=True, lazy=True)
-    assert_products(lambda p: f(p, DATA)[1], PARAMS, dense_rows(PARAMS, DATA[:3]))
+    with pytest.warns(UserWarning, match="more than one scan"):
+        assert_products(lambda p: f(p, DATA)[1], PARAMS, dense_rows(PARAMS, DATA[:3]))
     (losses, aux), grads = f(PARAMS, DATA.at[1].set(jnp.nan))
     assert aux == {"a": 0, "b": 1, "c": 2}
     assert_close(losses["c"], loss(PARAMS, DATA[2]))

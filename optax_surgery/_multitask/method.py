@@ -59,7 +59,7 @@ class Rule(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Method:
-    """An aggregator. The last three parts are None where it has no such thing.
+    """An aggregator. A part is None where it has no such thing.
 
     Attributes:
       init: `init(params) -> state`.
@@ -69,6 +69,7 @@ class Method:
       weigh: `step` up to the weights, if it weights whole rows.
       rule: `weigh` from the geometry on, if it needs no more of the rows.
       on_leaves: Makes the same method with the geometry of only some leaves.
+      takes_boxes: Whether `per_leaf` gives `init` boxed leaves. Checkpoints fix this.
     """
 
     init: Init
@@ -78,6 +79,7 @@ class Method:
     weigh: Weigh | None = None
     rule: Rule | None = None
     on_leaves: Callable[[LeafMask], "Method"] | None = None
+    takes_boxes: bool = True
 
     @classmethod
     def from_weights(

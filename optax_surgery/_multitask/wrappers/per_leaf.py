@@ -58,7 +58,8 @@ def per_leaf(
             return inner.init(jnp.zeros(()))
         bare, layers = unboxed(params), find_layers(params)
         # Our own state keeps a box around what is sharded as the parameter is.
-        leaves = jax.tree.leaves(params if inner.task_set else bare, is_leaf=is_box)
+        is_boxed = inner.task_set and inner.takes_boxes
+        leaves = jax.tree.leaves(params if is_boxed else bare, is_leaf=is_box)
         leaves = [x for x in leaves if not is_empty(x)]
         columns = zip(*map(Layers.start, layers, leaves, _starts(layers)))
         if layers[0].axis is not None and jax.tree_util.all_leaves([bare]):

@@ -63,4 +63,5 @@ def shared_only(aggregator: Aggregator, shared: LeafMask) -> Aggregator:
 
     # A foreign transformation may read a second batch, which must then be cut too.
     is_paired = inner.is_paired or inner.task_set is None
-    return Method(init, step, inner.task_set, is_paired).as_aggregator()
+    method = Method(init, step, inner.task_set, is_paired, takes_boxes=False)
+    return method.as_aggregator()

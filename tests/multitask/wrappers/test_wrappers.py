@@ -344,3 +344,13 @@ def test_a_decay_rounded_to_one_still_decays():
             for tx in map(build, (almost, 1 - 2**-10))
         )
         assert_close(found[-1], expected[-1])
+
+
+def test_per_leaf_keeps_boxes_only_where_its_checkpoints_have_them():
+    def has_box(inner):
+        params = {"w": nn.Partitioned(jnp.zeros(2), ("model",))}
+        state = surgery.per_leaf(inner).init(params)
+        return "Partitioned" in str(jax.tree.structure(state))
+
+    assert has_box(surgery.excess_mtl(2))
+    assert not has_box(surgery.shared_only(surgery.excess_mtl(2), True))

@@ -68,7 +68,7 @@ def metrics(
         raise ValueError(
             "opt_state holds no diagnostics. Pass the state of an optimizer with a "
             "multi-task aggregator or a graft in it, or of a loss balancer, or the "
-            "result of task_stats."
+            "result of task_stats. To judge an ordering, use herding_bound."
         )
     scalars = {}
     for (owner, field), arrays in fields.items():

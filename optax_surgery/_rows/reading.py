@@ -25,7 +25,8 @@ from optax_surgery._rows.trees import is_factored_leaf
 _REMEDY = (
     "Gradients must be stacked, [rows, *param.shape]: take them with "
     "value_and_task_grads or value_and_example_grads instead of jax.grad, and put the "
-    "aggregator first in the chain, outside any of Optax's wrappers."
+    "aggregator first in the chain, outside any of Optax's wrappers. In place of "
+    "optax.MultiSteps, use surgery.multi_steps."
 )
 
 
@@ -71,7 +72,8 @@ def read_rows(
         raise RowCountError(
             f"The gradient at {describe(paths[0])} has {count} rows, but num_tasks is "
             f"{num_tasks}. Set num_tasks to the number of losses, nested ones "
-            "included, or has_aux=True if one is only a metric."
+            "included, or has_aux=True if one is only a metric. A loss that is an "
+            "array gives a row for each entry: take its mean."
             f"{f' {_REMEDY}' if params is None else ''}",
             num_tasks,
         )

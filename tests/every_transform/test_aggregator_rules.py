@@ -151,6 +151,18 @@ def test_plain_gradients_are_refused_by_name(row):
         row.tx.update(params, row.tx.init(params), params, **extra_args())
 
 
+def test_a_loss_that_was_not_averaged_is_named_as_a_cause():
+    _, grads = surgery.value_and_task_grads(lambda w: (w.sum(), w**2))(jnp.ones(3))
+    with pytest.raises(ValueError, match=r"4 rows.*take its mean"):
+        aggregate(surgery.pcgrad(2), grads)
+
+
+def test_under_optaxs_multi_steps_the_error_names_ours():
+    tx, params = optax.MultiSteps(surgery.pcgrad(2), 2), jnp.ones(3)
+    with pytest.raises(ValueError, match=r"surgery\.multi_steps"):
+        tx.update(jnp.ones((2, 3)), tx.init(params), params)
+
+
 @for_methods
 def test_bad_task_counts(row):
     with pytest.raises(ValueError, match=f"num_tasks is {ROWS}"):

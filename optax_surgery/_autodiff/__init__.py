@@ -1,6 +1,7 @@
 """What differentiates a user's function, to give a row for each task or example.
 
-`differentiation` and `mixed` have the three `value_and_*` functions. `mapping` makes
-their dense rows, `factoring` factored ones, and `passes` lazy ones. `with_modules`
-stands in front of them all, and makes a function of NNX modules pure.
+A call goes one way. `differentiation` and `mixed` have the three `value_and_*`
+functions. `passes` makes their lazy rows, `by_task` sums a mixed batch's, `factoring`
+makes factored ones and `mapping` dense ones. All of those call the user's function
+through `binding`, and that through `modules` if there are NNX modules.
 """

@@ -5,23 +5,23 @@ block gets an ordinary gradient. The work is then a small multiple of one backwa
 however many tasks there are.
 """
 
-import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._autodiff import later, passes
+from optax_surgery._autodiff import mapping
+from optax_surgery._autodiff.binding import Examples
 from optax_surgery._core import arguments, buffers, meshes
 from optax_surgery._core.arrays import take_rows
 from optax_surgery._core.numerics import per_row, wide, widen
 from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._rows.colocated import colocate
 from optax_surgery._rows.dense import Dense
-from optax_surgery._rows.lazy.leaf import Backward
 
 # More blocks need less padding, but each has a gradient to write and read.
 _BLOCKS_PER_TASK = 2
@@ -50,51 +50,21 @@ class Assignment(NamedTuple):
         return self.sum(widen(whole) * shares).astype(terms.dtype)
 
 
-def passes_of(
-    loss_of: passes.RowLoss,
-    params: PyTree,
-    data: Vector,
-    tasks: Assignment,
-    chunk_size: int | None,
-) -> tuple[Any, Backward]:
-    """The examples' `(losses, aux)`, and a `Backward` weighted by the example."""
-    are_few = chunk_size is None and _block_size(data[0], tasks.num_tasks) == 1
-    # Examples that were moved would get other dropout masks than their losses had.
-    if are_few or passes.contents(loss_of, params, data).draws_by_position:
-        value, backward = passes.of_examples(loss_of, params, data, chunk_size)
-        return value, dataclasses.replace(backward, to_rows=tasks.to_rows, row=None)
-    value, backward, saved = passes.forward(loss_of, params, data, chunk_size)
-    make = functools.partial(
-        dataclasses.replace, backward, count=tasks.num_tasks, row=None
-    )
-    if chunk_size is not None:
-        rows = functools.partial(_by_chunks, loss_of, params, data, tasks, chunk_size)
-        row = functools.partial(_one_row, loss_of, params, data, tasks)
-        # Outside `jit`, its loop would be compiled at every call.
-        by_row = chunk_size == 1 and arguments.is_tracing()
-        return value, make(
-            terms=later.fixed(rows, saved),
-            row=later.fixed(row, saved, jnp.zeros((), int)) if by_row else None,
-        )
-    terms, blocks = _by_blocks(loss_of, params, data, tasks)
-    return value, make(terms=later.fixed(terms, saved), to_rows=blocks.to_rows)
-
-
 def _count_groups(x: jax.Array) -> int:
     """Runs of examples that are sorted apart, so that none leaves its device."""
     axes = (*meshes.spec(x)[0], *meshes.mesh_of(x).auto_axes)
     return math.gcd(len(x), meshes.size(x, axes))
 
 
-def _block_size(x: jax.Array, num_tasks: int) -> int:
+def block_size(x: jax.Array, num_tasks: int) -> int:
     return max(len(x) // (_count_groups(x) * num_tasks * _BLOCKS_PER_TASK), 1)
 
 
-def _by_blocks(
-    loss_of: passes.RowLoss, params: PyTree, data: Vector, tasks: Assignment
-) -> tuple[Any, Assignment]:
+def by_blocks(
+    examples: Examples, data: Vector, tasks: Assignment
+) -> tuple[Callable[[], Vector], Assignment]:
     """A function that gives each block's gradient, and the blocks' tasks."""
-    groups, size = _count_groups(data[0]), _block_size(data[0], tasks.num_tasks)
+    groups, size = _count_groups(data[0]), block_size(data[0], tasks.num_tasks)
     sort = functools.partial(_sort_into_blocks, num_tasks=tasks.num_tasks, size=size)
     block_ids, members, filled = jax.vmap(sort)(tasks.ids.reshape(groups, -1))
     row_axes = meshes.spec(data[0])[0]
@@ -107,15 +77,18 @@ def _by_blocks(
         own = meshes.reshard(members, [row_axes, (), ()], like=x)
         return lax.collapse(jax.vmap(take_rows)(x, own), 0, 2)
 
-    def block_loss(params: PyTree, block: Vector) -> Any:
-        weights, *examples = block
-        losses = jax.vmap(lambda row: loss_of(params, row)[0])(examples)
-        return jnp.sum(weights.astype(wide(losses.dtype)) * losses), None
+    def block_loss(params: PyTree, block: Vector) -> jax.Array:
+        weights, *rows = block
+        losses = jax.vmap(functools.partial(examples.loss, params))(rows)
+        return jnp.sum(weights.astype(wide(losses.dtype)) * losses)
 
     def terms() -> Vector:
         own = meshes.reshard(lax.collapse(filled, 0, 2), [row_axes, ()], like=data[0])
         blocks = [jnp.where(own, gather(tasks.shares), 0), *map(gather, data)]
-        return passes.example_grads(block_loss, params, blocks, None)
+        params = mapping.free_row_axes(examples.params, blocks[0])
+        return jax.tree.leaves(
+            jax.vmap(jax.grad(block_loss), (None, 0))(params, blocks)
+        )
 
     block_ids = block_ids.reshape(-1)
     return terms, Assignment(block_ids, jnp.ones(len(block_ids)), tasks.num_tasks)
@@ -136,34 +109,24 @@ def _sort_into_blocks(
     return task, jnp.argsort(ids).at[places].get(mode="clip"), filled
 
 
-def _one_row(
-    loss_of: passes.RowLoss,
-    params: PyTree,
-    data: Vector,
-    tasks: Assignment,
-    task: jax.Array,
-) -> Vector:
+def one_row(examples: Examples, tasks: Assignment, task: jax.Array) -> Vector:
     """Adds up the gradients of this task's examples, one at a time."""
-    data, own = [meshes.gather_rows(x, ()) for x in data], tasks.ids == task
+    data, own = [meshes.gather_rows(x, ()) for x in examples.data], tasks.ids == task
     places = jnp.argsort(~own)
 
     def add(i: jax.Array, sums: Vector) -> Vector:
-        share, *example = (
-            take_rows(x, places[i][None])[0] for x in [tasks.shares, *data]
-        )
-        grads = jax.tree.leaves(jax.grad(lambda p: loss_of(p, example)[0])(params))
+        share, *row = (take_rows(x, places[i][None])[0] for x in [tasks.shares, *data])
+        grads = jax.tree.leaves(jax.grad(examples.loss)(examples.params, row))
         return buffers.add(sums, [widen(x) * share for x in grads])
 
-    leaves = jax.tree.leaves(params)
+    leaves = jax.tree.leaves(examples.params)
     sums = lax.fori_loop(0, own.sum(), add, buffers.zero_sums(leaves))
     return buffers.cast_like(sums, leaves)
 
 
-def _by_chunks(
-    loss_of: passes.RowLoss, params: PyTree, data: Vector, tasks: Assignment, size: int
-) -> Vector:
+def by_chunks(examples: Examples, tasks: Assignment, size: int) -> Vector:
     """The rows themselves, summed over chunks of `size` examples."""
-    data = [meshes.gather_rows(x, ()) for x in data]
+    params, data = examples.params, [meshes.gather_rows(x, ()) for x in examples.data]
     total, size = len(tasks.ids), min(size, len(tasks.ids))
 
     def rows_of(start: jax.Array) -> Vector:
@@ -171,10 +134,12 @@ def _by_chunks(
         ids = jnp.where(places < total, take_rows(tasks.ids, places), tasks.num_tasks)
         own = Assignment(ids, take_rows(tasks.shares, places), tasks.num_tasks)
         chunk = [take_rows(x, places) for x in data]
-        if _block_size(chunk[0], tasks.num_tasks) > 1:
-            terms, own = _by_blocks(loss_of, params, chunk, own)
-            return [own.to_rows(widen(x)) for x in terms()]
-        grads = passes.example_grads(loss_of, params, chunk, 1 if size == 1 else None)
+        if block_size(chunk[0], tasks.num_tasks) > 1:
+            terms, own = by_blocks(examples, chunk, own)
+            grads = terms()
+        else:
+            at_once = 1 if size == 1 else None
+            grads = mapping.example_grads(examples.loss, params, chunk, at_once)
         return [own.to_rows(widen(x)) for x in grads]
 
     def add(sums: Vector, start: jax.Array) -> tuple[Vector, None]:

@@ -1,14 +1,13 @@
 """Takes each example's gradient, as factors wherever those are cheaper."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from optax_surgery._core import meshes
-from optax_surgery._core.chunks import map_rows
+from optax_surgery._core.chunks import Function, map_rows
 from optax_surgery._core.numerics import wide, widen
 from optax_surgery._core.paths import PyTree, Vector, refill
 from optax_surgery._jaxpr.outer_products import Term, factored
@@ -19,10 +18,7 @@ _MEMORY_COST = 64
 
 
 def map_grads(
-    value_and_grad: Callable[..., Any],
-    params: PyTree,
-    data: Vector,
-    chunk_size: int | None,
+    value_and_grad: Function, params: PyTree, data: Vector, chunk_size: int | None
 ) -> tuple[Any, PyTree]:
     """Maps `value_and_grad(params, row)` over the rows."""
     rows = len(data[0])

@@ -1,26 +1,34 @@
-"""Makes a pass that runs later see what it would have seen at once.
+"""Makes a lazy pass give the result that it would have given straight away.
 
-By then the step may have changed a ref that the loss uses, so the pass gets a copy.
+A loss may use a ref, JAX's mutable array, which the step may change before it reads the
+rows. So the ref's value is saved now, and the pass runs on a copy.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optax_surgery._core import arguments
+from optax_surgery._core.chunks import Function
 from optax_surgery._core.paths import PyTree
 from optax_surgery._jaxpr import inspection
 from optax_surgery._jaxpr.replay import replay
 from optax_surgery._rows.lazy.weight_range import WeightRange
 
-Function = Callable[..., PyTree]
 Saved = Sequence[tuple[Any, jax.Array]]
 
 
 class Pullback(NamedTuple):
-    """Only `ordinary` makes a backward rule's writes, so a step makes them once."""
+    """Two forms of one pullback, which differ only if a backward rule writes a ref.
+
+    Attributes:
+      ordinary: For the weighted sum. It writes the user's refs, so once in a step.
+      measuring: For the rows. It writes copies, so it may run any number of times.
+      weight_range: The weights that the dtypes in the pass can hold.
+      saved: The refs that it uses, with their values after the forward pass.
+    """
 
     ordinary: Function
     measuring: Function
@@ -29,7 +37,7 @@ class Pullback(NamedTuple):
 
 
 def keep(pullback: Function, losses: Any) -> Pullback:
-    """A pullback reads a ref under `checkpoint`, or in a rule of the user's."""
+    """Saves the refs that `pullback` reads, as under `checkpoint` or `custom_vjp`."""
     found = inspection.contents_if_traceable(pullback, losses)
     arrays = jax.tree.leaves((losses, pullback))
     dtypes = {x.dtype for x in arrays if hasattr(x, "dtype")}
@@ -54,7 +62,7 @@ def save_refs(fn: Function) -> Saved:
 
 
 def fixed(fn: Function, saved: Saved, *args: PyTree) -> Function:
-    """Traces the user's function now, under the settings that it was called with."""
+    """Traces `fn` now: the refs, the mesh or JAX's options may differ by its call."""
     return replay(fn, *args, saved=saved) if saved or arguments.is_tracing() else fn
 
 

@@ -1,20 +1,19 @@
 """Maps a function or a backward pass over the rows."""
 
+import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from optax_surgery._autodiff import vmapping
 from optax_surgery._core import meshes
 from optax_surgery._core.arrays import take_rows
-from optax_surgery._core.chunks import map_each
-from optax_surgery._core.paths import PyTree, refill
-
-Function = Callable[..., Any]
+from optax_surgery._core.chunks import Function, map_each
+from optax_surgery._core.paths import PyTree, Vector, refill
 
 
 def count_tasks(losses: Any) -> int:
@@ -58,20 +57,38 @@ def pull_back_each(
         return map_each(pull_back, basis, chunk_size)
 
 
-def split_arguments(
-    args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any
-) -> tuple[list[jax.Array], Function]:
-    """The mapped arrays, rows first, and a function from a row to `(args, kwargs)`."""
-    leaves = jax.tree.leaves((args, kwargs))
+def example_grads(
+    loss_of: Function, params: PyTree, data: Vector, chunk_size: int | None
+) -> Vector:
+    """Each row's gradient of `loss_of(params, row)`."""
+    of_row = functools.partial(jax.grad(loss_of), free_row_axes(params, data[0]))
+    return jax.tree.leaves(map_each(of_row, data, chunk_size))
+
+
+def example_grad(
+    loss_of: Function, params: PyTree, data: Vector, index: jax.Array
+) -> Vector:
+    row = [take_rows(meshes.gather_rows(x, ()), index[None])[0] for x in data]
+    return jax.tree.leaves(jax.grad(loss_of)(params, row))
+
+
+def axes_of(args: tuple[Any, ...], in_axes: Any) -> list[Any]:
+    """An axis or None for each leaf of `args`."""
     prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     try:
         whole = jax.tree.broadcast(prefix, args, is_leaf=lambda axis: axis is None)
-        axes = jax.tree.structure(args).flatten_up_to(whole)  # type: ignore[attr-defined]
+        return jax.tree.structure(args).flatten_up_to(whole)  # type: ignore[attr-defined]
     except ValueError as error:
         raise ValueError(
             f"in_axes must be an int, or have an entry for each of the {len(args)} "
             f"arguments after params, got {in_axes!r}."
         ) from error
+
+
+def split_arguments(given: Any, in_axes: Any) -> tuple[Vector, Function]:
+    """The mapped arrays, rows first, and a function from a row to `(args, kwargs)`."""
+    (args, kwargs), leaves = given, jax.tree.leaves(given)
+    axes = axes_of(args, in_axes)
     axes += [0 if _has_rows(x) else None for x in jax.tree.leaves(kwargs)]
     mapped = [i for i, axis in enumerate(axes) if axis is not None]
     shapes = [jnp.shape(leaves[i]) for i in mapped]
@@ -90,7 +107,7 @@ def split_arguments(
 
     def with_row(row: list[jax.Array]) -> tuple[Any, ...]:
         values = dict(zip(mapped, row))
-        return refill((args, kwargs), [values.get(i, x) for i, x in enumerate(leaves)])
+        return refill(given, [values.get(i, x) for i, x in enumerate(leaves)])
 
     return [jnp.moveaxis(leaves[i], axes[i], 0) for i in mapped], with_row
 
@@ -102,8 +119,21 @@ def _has_rows(x: Any) -> bool:
     return x.ndim > 0 or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def first_row(data: list[jax.Array]) -> list[jax.Array]:
-    return [take_rows(x, jnp.zeros(1, jnp.int32))[0] for x in data]
+def first_row(data: Vector) -> Vector:
+    return [take_rows(x, jnp.zeros(1, jnp.int32))[0] for x in map(not_empty, data)]
+
+
+def not_empty(x: jax.Array) -> jax.Array:
+    """A row of zeros in place of no rows, so that there is something to trace."""
+    return x if len(x) else jnp.zeros((1, *x.shape[1:]), x.dtype)
+
+
+def positions(data: jax.Array) -> jax.Array:
+    """Each row's place in the whole batch, divided over the devices as `data` is."""
+    places = jnp.arange(len(data), dtype=jnp.int32)
+    if axes := meshes.varying(data):
+        places += len(data) * lax.axis_index(axes)
+    return meshes.reshard(places, meshes.spec(data)[:1], data)
 
 
 def free_row_axes(params: PyTree, data: jax.Array) -> PyTree:

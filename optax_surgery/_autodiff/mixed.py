@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_surgery._autodiff import batches, by_task, differentiation, with_modules
+from optax_surgery._autodiff import batches, by_task, differentiation, passes, vmapping
+from optax_surgery._autodiff.binding import Examples
+from optax_surgery._autodiff.mapping import not_empty
 from optax_surgery._core import arguments, meshes
 from optax_surgery._core.arrays import spread, take_rows
 from optax_surgery._core.numerics import per_row, widen
@@ -33,7 +35,6 @@ class MixedGrads(Protocol[Params, *Positional]):
     ) -> tuple[Any, PyTree, jax.Array]: ...
 
 
-@with_modules.for_examples(skipped=1)
 def value_and_mixed_grads(
     fun: Callable[[Params, *Positional], Any],
     num_tasks: NumTasks,
@@ -81,8 +82,8 @@ def value_and_mixed_grads(
     def differentiate(
         params: PyTree, task_ids: Any, *args: Any, counts: Any = None, **kwargs: Any
     ) -> Any:
-        data, loss_of = differentiation.by_row(fun, has_aux, args, kwargs, in_axes)
-        size = len(data[0])
+        examples = Examples(fun, has_aux, in_axes, params, (args, kwargs))
+        params, size = examples.params, len(examples.data[0])
         differentiation.check_differentiable(params)
         if is_fp8(params):
             raise TypeError(
@@ -91,24 +92,24 @@ def value_and_mixed_grads(
                 "value_and_task_grads."
             )
         ids, counts = _read_ids(task_ids, counts, size, count)
-        if not size:  # one example of padding, so that there is something to trace
-            ids, counts, *data = jax.tree.map(_one_zero, [ids, counts, *data])
+        # An empty batch becomes one example of padding.
+        ids, counts, *data = map(not_empty, [ids, counts, *examples.data])
         batch = batches.read(ids, counts, count, *data)
         tasks, places = _renumbered(batch)
         _check_whole(params, batch.axes)
-        data = [_fill_padding(x, batch.live) for x in data]
+        examples.data = [_fill_padding(x, batch.live) for x in data]
         varied = jax.tree.map(lambda x: meshes.vary(jnp.asarray(x), batch.axes), params)
-        with differentiation.taking_rows(loss_of, varied, data, chunk_size) as chunk:
-            (own_losses, aux), examples = by_task.passes_of(
-                differentiation.scalar_loss(loss_of), varied, data, tasks, chunk
-            )
+        examples.params = varied
+        with vmapping.taking_rows(examples.first_loss, varied, chunk_size) as chunk:
+            (own_losses, extras), backward = passes.of_mixed(examples, tasks, chunk)
         terms = widen(meshes.replicate(own_losses)) * batch.shares
         losses = batch.finish(batches.sum_by_task(terms, batch.ids, count))
         losses = losses.astype(own_losses.dtype)
-        grads = _across_batch(examples, batch, places, params).as_grads(params)
-        aux = jax.tree.map(lambda x: _zero_padding(x, batch.live)[:size], aux)
-        value = (losses, aux) if has_aux else losses
-        return value, grads if lazy else to_dense(grads), batch.row_counts
+        grads = _across_batch(backward, batch, places, params).as_grads(params)
+        grads = grads if lazy else to_dense(grads)
+        extras = jax.tree.map(lambda x: _zero_padding(x, batch.live)[:size], extras)
+        aux = examples.settle(extras)
+        return ((losses, aux) if has_aux else losses), grads, batch.row_counts
 
     return cast(Any, differentiate)
 
@@ -122,10 +123,6 @@ def _read_ids(
     amounts = arguments.counts("counts", given, size)
     batches.check(task_ids, counts, num_tasks, "counts")
     return ids, amounts
-
-
-def _one_zero(empty: jax.Array) -> jax.Array:
-    return jnp.zeros((1, *empty.shape[1:]), empty.dtype)
 
 
 def _renumbered(batch: batches.Batch) -> tuple[by_task.Assignment, jax.Array | None]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from optax_surgery._core import meshes
 from optax_surgery._core.boxes import is_hijax, is_ref, is_variable, loaded_nnx
 from optax_surgery._core.paths import PyTree
 
@@ -158,10 +159,18 @@ class Modules:
 
         return result, {path: x for path, x in flat(objects).items() if is_set(path, x)}
 
+    def values_after(self, paths: list[Any], *arguments: Any) -> list[Any]:
+        """What `run(*arguments)` sets at `paths`."""
+        changes = self.run(*arguments)[1]
+        return [changes[path] for path in paths]
+
     def write(self, changes: Values) -> None:
         """Sets them in the caller's objects."""
         added = {}
         for path, new in changes.items():
+            # `nnx.remat` hands back every parameter, which `shard_map` has had us vary.
+            if self.is_differentiated(path) and _axes(new) != _axes(self.values[path]):
+                continue
             old: Any = self._originals.get(path)
             if not is_variable(old):
                 added[path] = new
@@ -171,6 +180,10 @@ class Modules:
                 old.set_raw_value(new.get_raw_value())
         if added:
             loaded_nnx().update(self._objects, nested(added))
+
+
+def _axes(variable: Any) -> meshes.Axes:
+    return meshes.varying(*jax.tree.leaves(variable))
 
 
 def _replace(tree: PyTree, replacements: Any) -> PyTree:

@@ -1,38 +1,35 @@
-"""Runs a forward pass, and keeps the ways back from it."""
+"""Makes lazy rows: runs the forward pass now, and leaves the backward passes for later.
+
+Each `of_*` function gives `(losses, extras)` and a `Backward`, which holds the passes
+that a reader may ask for: for a weighted sum of the rows, for all rows, or for one.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._autodiff import later, mapping
+from optax_surgery._autodiff import by_task, later, mapping
+from optax_surgery._autodiff.binding import Examples
 from optax_surgery._core import arguments, meshes
-from optax_surgery._core.arrays import take_rows
-from optax_surgery._core.chunks import map_each
+from optax_surgery._core.chunks import Function, map_each
 from optax_surgery._core.numerics import as_multiplier, real_dtype, widen
 from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._jaxpr import inspection
 from optax_surgery._rows.lazy.leaf import Backward
 from optax_surgery._rows.lazy.weight_range import WeightRange
 
-# `loss_of(params, row) -> (loss, aux)`
-RowLoss = Callable[[PyTree, Vector], tuple[jax.Array, Any]]
-
 
 def of_tasks(
-    params: PyTree, losses: Any, pullback: Callable[..., Any], chunk_size: int | None
-) -> Backward:
-    mapping.count_tasks(losses)
-    return _of_pullback(params, losses, later.keep(pullback, losses), chunk_size)
+    losses_of: Function, params: PyTree, chunk_size: int | None
+) -> tuple[Any, Backward, later.Saved]:
+    """From one function that gives every loss. Also gives the refs of its pullback."""
+    losses, pullback, extras = jax.vjp(losses_of, params, has_aux=True)
+    count, back = mapping.count_tasks(losses), later.keep(pullback, losses)
 
-
-def _of_pullback(
-    params: PyTree, losses: Any, back: later.Pullback, chunk_size: int | None
-) -> Backward:
     def weighted(weights: jax.Array, _: Any) -> Vector:
         return jax.tree.leaves(back.ordinary(mapping.cotangent(losses, weights)))
 
@@ -41,11 +38,11 @@ def _of_pullback(
         return jax.tree.leaves(rows)
 
     def row(index: jax.Array) -> Vector:
-        weights = jax.nn.one_hot(index, mapping.count_tasks(losses))
+        weights = jax.nn.one_hot(index, count)
         return jax.tree.leaves(back.measuring(mapping.cotangent(losses, weights)))
 
-    return Backward(
-        mapping.count_tasks(losses),
+    backward = Backward(
+        count,
         jax.tree.leaves(params),
         weighted,
         terms,
@@ -54,19 +51,20 @@ def _of_pullback(
         loss_axes=meshes.varying(*jax.tree.leaves(losses)),
         row=row if chunk_size == 1 else None,
     )
+    return (losses, extras), backward, back.saved
 
 
 def of_functions(
-    params: PyTree,
-    losses: Sequence[jax.Array],
-    pullbacks: Sequence[Any],
-    chunk_size: int | None,
-) -> Backward:
+    functions: list[Function], params: PyTree, chunk_size: int | None
+) -> tuple[Any, Backward]:
+    """From a function for each task, so with a `(loss, extras)` for each."""
+    forward = [jax.vjp(f, params, has_aux=True) for f in functions]
+    losses, pullbacks, extras = zip(*forward)
     backs = list(map(later.keep, pullbacks, losses))
 
     def weighted(weights: jax.Array, mask: jax.Array | None) -> Vector:
         def term(i: int) -> Vector:
-            # Each has a pass of its own, so a tiny weight beside a large one is kept.
+            # Scaling each task's pass apart keeps a tiny weight from underflowing.
             multiplier = backs[i].weight_range.multiplier(weights[i])
             weight = (weights[i] * multiplier).astype(losses[i].dtype)
             row = backs[i].ordinary(meshes.place_like(weight, losses[i]))
@@ -92,7 +90,7 @@ def of_functions(
             index, [functools.partial(row_of, i) for i in range(len(losses))]
         )
 
-    return Backward(
+    return list(zip(losses, extras)), Backward(
         len(losses),
         jax.tree.leaves(params),
         weighted,
@@ -103,26 +101,19 @@ def of_functions(
     )
 
 
-def of_examples(
-    loss_of: RowLoss, params: PyTree, data: Vector, chunk_size: int | None
-) -> tuple[Any, Backward]:
-    """Returns `(losses, aux)` too."""
-    if chunk_size is None and _can_share_forward_pass(loss_of, params, data):
-        return _with_one_forward_pass(loss_of, params, data)
-    value, backward, saved = forward(loss_of, params, data, chunk_size)
-    # Ones that wait for the losses, or XLA copies donated parameters for their pass.
+def of_examples(examples: Examples, chunk_size: int | None) -> tuple[Any, Backward]:
+    """A row for each example."""
+    if chunk_size is None and _can_share_forward_pass(examples):
+        return _with_one_forward_pass(examples)
+    params, data = examples.params, examples.data
+    value, backward, saved = _forward(examples, chunk_size)
+    # The rows need a second forward pass. These ones make it depend on the first: if
+    # XLA may run the two in any order, it copies donated parameters.
     ones = 1 + 0 * jnp.isnan(value[0]).astype(value[0].dtype)
-
-    def scaled(params: PyTree, row: Vector) -> Any:
-        return row[-1] * loss_of(params, row[:-1])[0], None
-
-    def terms() -> Vector:
-        return example_grads(scaled, params, [*data, ones], chunk_size)
-
-    def row(index: jax.Array) -> Vector:
-        own = [take_rows(meshes.gather_rows(x, ()), index[None])[0] for x in data]
-        return jax.tree.leaves(jax.grad(lambda p: loss_of(p, own)[0])(params))
-
+    terms = functools.partial(
+        mapping.example_grads, examples.scaled_loss, params, [*data, ones], chunk_size
+    )
+    row = functools.partial(mapping.example_grad, examples.loss, params, data)
     return value, dataclasses.replace(
         backward,
         terms=later.fixed(terms, saved),
@@ -131,60 +122,76 @@ def of_examples(
     )
 
 
-def forward(
-    loss_of: RowLoss, params: PyTree, data: Vector, chunk_size: int | None
+def of_mixed(
+    examples: Examples, tasks: by_task.Assignment, chunk_size: int | None
+) -> tuple[Any, Backward]:
+    """A row for each task, though `weighted` takes a weight for each example."""
+    first, count = examples.data[0], tasks.num_tasks
+    are_few = chunk_size is None and by_task.block_size(first, count) == 1
+    # Examples that were sorted by task would get other dropout masks than their losses.
+    if are_few or inspection.contents(examples.first_loss).draws_by_position:
+        value, backward = of_examples(examples, chunk_size)
+        return value, dataclasses.replace(backward, to_rows=tasks.to_rows, row=None)
+    value, backward, saved = _forward(examples, chunk_size)
+    make = functools.partial(dataclasses.replace, backward, count=count)
+    if chunk_size is None:
+        terms, blocks = by_task.by_blocks(examples, examples.data, tasks)
+        return value, make(terms=later.fixed(terms, saved), to_rows=blocks.to_rows)
+    rows = functools.partial(by_task.by_chunks, examples, tasks, chunk_size)
+    row = functools.partial(by_task.one_row, examples, tasks)
+    # Outside `jit`, the loop in `one_row` would be compiled at every call.
+    by_row = chunk_size == 1 and arguments.is_tracing()
+    return value, make(
+        terms=later.fixed(rows, saved),
+        row=later.fixed(row, saved, jnp.zeros((), int)) if by_row else None,
+    )
+
+
+def _forward(
+    examples: Examples, chunk_size: int | None
 ) -> tuple[Any, Backward, later.Saved]:
-    """The batch's `(losses, aux)`, its ways back, and the refs as they were before."""
+    """Takes each example as a task. Also gives the refs as they were before it ran."""
 
     def losses_of(params: PyTree) -> Any:
-        return map_each(functools.partial(loss_of, params), data, chunk_size)
+        of_row = functools.partial(examples.loss_and_extras, params)
+        return map_each(of_row, examples.data, chunk_size)
 
-    before = later.save_refs(lambda: loss_of(params, mapping.first_row(data))[0])
-    losses, pullback, aux = jax.vjp(losses_of, params, has_aux=True)
-    back = later.keep(pullback, losses)
-    backward = _of_pullback(params, losses, back, chunk_size)
-    return (losses, aux), backward, [*back.saved, *before]
-
-
-def example_grads(
-    loss_of: RowLoss, params: PyTree, data: Vector, chunk_size: int | None
-) -> Vector:
-    grad = jax.grad(lambda *args: loss_of(*args)[0])
-    of_row = functools.partial(grad, mapping.free_row_axes(params, data[0]))
-    return jax.tree.leaves(map_each(of_row, data, chunk_size))
+    before = later.save_refs(examples.first_loss)
+    value, backward, saved = of_tasks(losses_of, examples.params, chunk_size)
+    return value, backward, [*saved, *before]
 
 
-def contents(loss_of: RowLoss, params: PyTree, data: Vector) -> inspection.Contents:
-    return inspection.contents(lambda: loss_of(params, mapping.first_row(data))[0])
-
-
-def _can_share_forward_pass(loss_of: RowLoss, params: PyTree, data: Vector) -> bool:
-    # On Explicit axes, each way back needs a linearization with its own shardings.
-    arrays = jax.tree.leaves((params, data))
+def _can_share_forward_pass(examples: Examples) -> bool:
+    # On Explicit axes, the sum's pass and the rows' need different shardings.
+    arrays = jax.tree.leaves((examples.params, examples.data))
     is_explicit = any(meshes.mesh_of(x).explicit_axes for x in arrays)
     if is_explicit or not arguments.is_tracing():
         return False
-    return contents(loss_of, params, data).transposes_late
+    return inspection.contents(examples.first_loss).transposes_late
 
 
-def _with_one_forward_pass(
-    loss_of: RowLoss, params: PyTree, data: Vector
-) -> tuple[Any, Backward]:
-    """Keeps each row's linearization, whose transposes are both ways back."""
+def _with_one_forward_pass(examples: Examples) -> tuple[Any, Backward]:
+    """Linearizes each example's loss once, for both the weighted sum and the rows.
+
+    The sum is the transpose of all the linear functions together, and a row is that of
+    one. What they keep is split into each row's `own` arrays and the `common` ones,
+    such as weights, so that those aren't copied for every row.
+    """
+    params = examples.params
     structure: Any = None
 
     def linearize(row: Vector) -> Any:
         nonlocal structure
-        loss, linear, aux = jax.linearize(
-            lambda p: loss_of(p, row), params, has_aux=True
+        loss, linear, extras = jax.linearize(
+            lambda p: examples.loss_and_extras(p, row), params, has_aux=True
         )
         residuals, structure = jax.tree.flatten(linear)
         mapped = _is_mapped(residuals)
         own = [x if flag else None for x, flag in zip(residuals, mapped)]
         common = [None if flag else x for x, flag in zip(residuals, mapped)]
-        return ((loss, aux), own), common
+        return ((loss, extras), own), common
 
-    ((losses, aux), own), common = jax.vmap(linearize, out_axes=(0, None))(data)
+    ((losses, extras), own), common = jax.vmap(linearize, 0, (0, None))(examples.data)
 
     def linear(own: Vector, tangents: PyTree) -> jax.Array:
         residuals = [b if a is None else a for a, b in zip(own, common)]
@@ -210,11 +217,11 @@ def _with_one_forward_pass(
         by_example=True,
         loss_axes=meshes.varying(losses),
     )
-    return (losses, aux), backward
+    return (losses, extras), backward
 
 
 def _is_mapped(arrays: list[Any]) -> list[bool]:
-    """Inside `vmap`, which arrays differ from row to row."""
+    """Inside `vmap`, which arrays differ by row. JAX tells only a batching rule."""
     flags = [False] * len(arrays)
     probe = jax.custom_batching.custom_vmap(lambda arrays: [])
 

@@ -16,12 +16,8 @@ import numpy as np
 from jax import lax
 
 from optax_surgery._autodiff import with_modules
-from optax_surgery._autodiff.differentiation import (
-    Function,
-    Functions,
-    split_functions,
-    with_aux,
-)
+from optax_surgery._autodiff.binding import with_aux
+from optax_surgery._autodiff.differentiation import Function, Functions, split_functions
 from optax_surgery._autodiff.mapping import cotangent, count_tasks
 from optax_surgery._core.paths import PyTree, refill
 from optax_surgery._jaxpr import inspection

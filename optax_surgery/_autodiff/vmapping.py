@@ -1,17 +1,16 @@
 """What to do about a function that `vmap` refuses, gets wrong, or makes wasteful."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
-from optax_surgery._core.chunks import UNROLLED
+from optax_surgery._core.chunks import UNROLLED, Function
 from optax_surgery._core.paths import PyTree
 from optax_surgery._jaxpr import inspection
-
-Function = Callable[..., Any]
 
 # Convolutions, over all rows. Each takes its own time to compile.
 _MOST_UNROLLED = 48
@@ -48,6 +47,17 @@ def chunk_size_for(
         if is_same and 0 < dense_rows * found.convolutions <= _MOST_UNROLLED:
             return UNROLLED
     return chunk_size
+
+
+@contextlib.contextmanager
+def taking_rows(
+    loss_of: Function, params: PyTree, chunk_size: int | None
+) -> Iterator[int | None]:
+    """Gives the chunk size for one example's `loss_of`, and explains a failure."""
+    loss = functools.partial(loss_of, params)
+    size = chunk_size_for(loss, chunk_size=chunk_size, is_example=True)
+    with blamed(functools.partial(jax.grad(loss_of), params), size):
+        yield size
 
 
 @contextlib.contextmanager

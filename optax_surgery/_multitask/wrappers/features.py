@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_surgery._autodiff import differentiation, mapping, with_modules
+from optax_surgery._autodiff import binding, differentiation, mapping, with_modules
 from optax_surgery._core import arguments, buffers
 from optax_surgery._core.paths import PyTree
 from optax_surgery._core.tasks import TaskSet
@@ -73,7 +73,7 @@ def feature_surgery(
     )
 
     def run_trunk(params: PyTree, args: tuple[Any, ...]) -> Any:
-        features, aux = differentiation.with_aux(trunk, has_aux, "trunk")(params, *args)
+        features, aux = binding.with_aux(trunk, has_aux, "trunk")(params, *args)
         floats = jax.tree.map(lambda x: x if _is_float(x) else None, features)
         return floats, (features, aux)
 
@@ -83,7 +83,7 @@ def feature_surgery(
         merged = jax.tree.map(
             lambda x, new: x if new is None else new, features, floats
         )
-        return differentiation.with_aux(head, has_aux, "heads")(params, merged, *args)
+        return binding.with_aux(head, has_aux, "heads")(params, merged, *args)
 
     def init(params: PyTree, *args: Any) -> Any:
         # Zeros, since the state may be shaped and sharded like the features.

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from optax_surgery._autodiff import mapping
 from optax_surgery._autodiff.modules import Modules, Values, flat, has_objects, nested
 from optax_surgery._autodiff.row_modules import RowModules
+from optax_surgery._core import arguments
 from optax_surgery._core.chunks import Function
 from optax_surgery._core.paths import PyTree, Vector
 
@@ -152,7 +153,21 @@ def _split_aux(result: Any, has_aux: bool, name: str) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
+def float_zeros(losses: Any) -> Any:
+    """With 0.0 for each loss that was written as `0`, as for a task that is off."""
+    return jax.tree.map(lambda x: x * 1.0 if _is_literal_zero(x) else x, losses)
+
+
+def _is_literal_zero(x: Any) -> bool:
+    if not isinstance(x, jax.Array):
+        return isinstance(x, int) and not isinstance(x, bool) and x == 0
+    # `jit` makes a weakly typed scalar of it, whose value a tracer doesn't show.
+    is_literal = x.weak_type and not x.ndim and jnp.issubdtype(x.dtype, jnp.integer)
+    return is_literal and (arguments.is_traced(x) or not x)
+
+
 def scalar(loss: Any) -> jax.Array:
+    loss = float_zeros(loss)
     is_array = jax.tree_util.all_leaves([loss])
     if not is_array or jnp.ndim(loss) or jnp.result_type(loss).kind in "biuc":
         raise TypeError(

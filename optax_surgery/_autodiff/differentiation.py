@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_surgery._autodiff import factoring, mapping, passes, vmapping
-from optax_surgery._autodiff.binding import Call, Examples, reboxed, scalar
+from optax_surgery._autodiff.binding import Call, Examples, float_zeros, reboxed, scalar
 from optax_surgery._core import arguments, meshes
 from optax_surgery._core.chunks import Function, map_each
 from optax_surgery._core.paths import PyTree, describe
@@ -58,7 +58,7 @@ def value_and_task_grads(
 
     def differentiate(params: PyTree, *args: Any, **kwargs: Any) -> Any:
         call = Call(params, args, kwargs, has_aux)
-        check = (lambda x: x) if callable(fun) else scalar
+        check = float_zeros if callable(fun) else scalar
         bound = call.in_turn(functions, name="fun", check=check)
         if lazy:
             values, grads = _lazy_rows(bound, call.params, chunk_size, callable(fun))

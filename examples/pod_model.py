@@ -67,10 +67,10 @@ class Transformer(nn.Module):
         }
 
 
-def layer_axes(params: optax.Params) -> Any:
-    """How many of each leaf's leading axes index layers."""
+def scan_axis(params: optax.Params) -> Any:
+    """The axis that indexes each leaf's layers, or None outside the scan."""
     in_scan = jax.tree_util.DictKey("layers")
-    return jax.tree.map_with_path(lambda path, _: int(in_scan in path), params)
+    return jax.tree.map_with_path(lambda at, _: 0 if in_scan in at else None, params)
 
 
 def example_losses(

@@ -32,7 +32,7 @@ from flax.training import train_state
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from pod_checkpoints import open_checkpoints, restore
-from pod_model import TASKS, Transformer, example_losses, layer_axes, read_examples
+from pod_model import TASKS, Transformer, example_losses, read_examples, scan_axis
 
 import optax_surgery as surgery
 
@@ -105,7 +105,7 @@ def make_optimizer(flags: argparse.Namespace) -> optax.GradientTransformation:
             magnitude=optax.adam(1.0),
             direction=optax.sgd(1.0, momentum=0.9),
             learning_rate=optax.warmup_constant_schedule(0.0, flags.learning_rate, 10),
-            layer_axes=layer_axes,  # or all the layers would share one step size
+            scan_axis=scan_axis,  # or all the layers would share one step size
         ),
     )
 

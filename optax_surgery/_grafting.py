@@ -1,6 +1,5 @@
 """One optimizer's step size on another's direction."""
 
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ from optax_surgery._core import arguments, buffers, numerics, scan_axes
 from optax_surgery._core.boxes import unboxed
 from optax_surgery._core.norms import Axes, vector_norms
 from optax_surgery._core.numerics import along, divide, widen
-from optax_surgery._core.paths import PyTree, describe, option_per_leaf, refill
+from optax_surgery._core.paths import PyTree, describe, refill
 from optax_surgery._core.transformation import transformation
 
 
@@ -32,7 +31,6 @@ def graft(
     learning_rate: optax.ScalarOrSchedule = 1.0,
     norm: Literal["leaf", "global"] = "leaf",
     start_step: int | jax.Array = 0,
-    layer_axes: PyTree | Callable[[PyTree], PyTree] = 0,
     scan_axis: scan_axes.ScanAxis = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Grafting: steps in one optimizer's direction, as far as another would have gone.
@@ -48,11 +46,10 @@ def graft(
       norm: `"leaf"` for the norms of each leaf, or `"global"` for those of the tree.
       start_step: This many first updates are `learning_rate * m`, while `direction`
         warms up.
-      layer_axes: How many leading axes index stacked layers, each grafted alone: an
-        int, a tree or prefix of ints, or a function from `params` to either.
-      scan_axis: In place of `layer_axes`, the one axis along which a leaf stacks its
-        layers: an int, a tree or prefix with None for leaves that aren't stacked, or a
-        function from `params` to either.
+      scan_axis: The axis, or tuple of axes, along which a leaf stacks its layers, each
+        of which is grafted alone. Or a tree or prefix of those, with None for leaves
+        that aren't stacked, or a function from `params` to either. Where `params` has
+        a tuple or list, a tuple is a prefix, with an entry for each member.
 
     Returns:
       An optimizer. Its state has the last `magnitude_norms` and `direction_norms`.
@@ -75,35 +72,13 @@ def graft(
         arguments.number("learning_rate", learning_rate, minimum=0)
     if not isinstance(start_step, jax.Array):
         arguments.integer("start_step", start_step, minimum=0)
-    if isinstance(layer_axes, jax.Array):
-        arguments.integer("layer_axes", layer_axes)
     scan_axes.check(scan_axis)
-    if scan_axis is not None and not (isinstance(layer_axes, int) and layer_axes == 0):
-        raise ValueError(
-            "Both scan_axis and layer_axes were given, and each says where the layers "
-            "are. Give one: scan_axis=0 is layer_axes=1."
-        )
     if scan_axis is not None and norm == "global":
         raise ValueError('scan_axis needs norm="leaf", got norm="global".')
 
-    def find_layer_axes(params: PyTree) -> list[Axes]:
-        if scan_axis is not None:
-            axes = scan_axes.per_leaf(scan_axis, params)
-            return [() if axis is None else (axis,) for axis in axes]
-        counts = option_per_leaf("layer_axes", layer_axes, params, int)
-        for count, (path, leaf) in zip(counts, jax.tree.leaves_with_path(params)):
-            if not 0 <= count <= jnp.ndim(leaf):
-                raise ValueError(
-                    f"layer_axes is {count} for {describe(path)}, whose shape is "
-                    f"{jnp.shape(leaf)}. Give a tree with 0 for unstacked leaves."
-                )
-        if norm == "global" and any(counts):
-            raise ValueError('layer_axes needs norm="leaf", got norm="global".')
-        return [tuple(range(count)) for count in counts]
-
     def init(params: PyTree) -> GraftState:
         leaves = jax.tree.leaves(params)
-        axes = find_layer_axes(params) if leaves else []
+        axes = scan_axes.read(scan_axis, params) if leaves else []
 
         def zero_norms() -> PyTree:
             if norm == "global" or not leaves:
@@ -117,7 +92,7 @@ def graft(
         updates: PyTree, state: GraftState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, GraftState]:
         _check_unstacked(updates, params)
-        axes = find_layer_axes(updates if params is None else params)
+        axes = scan_axes.read(scan_axis, updates if params is None else params)
         m, m_state = sizer.update(updates, state.magnitude_state, params, **extra_args)
         d, d_state = pointer.update(
             updates, state.direction_state, params, **extra_args

@@ -53,36 +53,37 @@ def option_per_leaf(
     params: PyTree,
     kind: type,
     *,
-    optional: bool = False,
+    several: bool = False,
 ) -> list[Any]:
     """A value for each leaf of `params`, from a tree, a prefix or a function.
 
-    With `optional`, None is a value too.
+    With `several`, each is a tuple, given as one value, a tuple, a list or None.
     """
 
-    def is_unset(value: Any) -> bool:
-        return optional and value is None
-
     def fits(value: Any) -> bool:
-        if is_unset(value):
-            return True
         if isinstance(value, jax.core.Tracer) or np.ndim(value) != 0:
             return False
         return np.asarray(value).dtype.kind == np.dtype(kind).kind
 
+    def is_group(path: KeyPath, node: Any) -> bool:
+        if several and type(node) in (tuple, list) and jax.tree_util.all_leaves(node):
+            return names(path) not in sequences and all(map(fits, node))
+        return several and node is None
+
     # An Equinox module that holds the values is callable too.
-    values = jax.tree.leaves(unboxed(option), is_leaf=is_unset)
-    if callable(option) and not (values and all(map(fits, values))):
+    values = jax.tree.leaves(unboxed(option), is_leaf=lambda x: several and x is None)
+    if callable(option) and not (values and all(x is None or fits(x) for x in values)):
         option = option(params)
 
-    given = {}
-    for path, value in bare_leaves(option, is_leaf=is_unset):
-        if not fits(value):
+    given, sequences = {}, _sequences(params) if several else set()
+    for path, value in jax.tree.leaves_with_path(unboxed(option), is_group, True):
+        if not (is_group(path, value) or fits(value)):
             raise TypeError(
                 f"{name} must hold Python {kind.__name__}s, fixed when tracing, but "
                 f"{describe(path)} is {value!r}."
             )
-        given[names(path)] = None if value is None else kind(value)
+        group = tuple(map(kind, jax.tree.leaves(value)))
+        given[names(path)] = group if several else group[0]
 
     unused, found = set(given), []
     for path, leaf in bare_leaves(params, is_leaf=lambda x: x is None):
@@ -103,3 +104,13 @@ def option_per_leaf(
             "leaf. Give a tree shaped like params, or a prefix of one."
         )
     return found
+
+
+def _sequences(params: PyTree) -> set[tuple[str, ...]]:
+    """Where a tuple is a prefix: at tuples, lists, and NNX's numbered dicts."""
+    nodes: dict[tuple[str, ...], Any] = {}
+    jax.tree.leaves_with_path(
+        unboxed(params), lambda path, x: nodes.setdefault(names(path), x) is None, True
+    )
+    numbered = {at[:-1] for at in nodes if at and at[-1].isdigit()}
+    return numbered | {at for at in nodes if isinstance(nodes[at], tuple | list)}

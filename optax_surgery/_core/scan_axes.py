@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_surgery._core import meshes
+from optax_surgery._core.norms import Axes
 from optax_surgery._core.paths import PyTree, describe, option_per_leaf
 
 ScanAxis: TypeAlias = PyTree | Callable[[PyTree], PyTree]
@@ -20,19 +21,31 @@ def check(scan_axis: ScanAxis) -> None:
         )
 
 
-def per_leaf(scan_axis: ScanAxis, params: PyTree) -> list[int | None]:
-    """Each leaf's axis, counted from the front, or None if it isn't stacked."""
-    given = option_per_leaf("scan_axis", scan_axis, params, int, optional=True)
-    axes = []
-    for axis, (path, leaf) in zip(given, jax.tree.leaves_with_path(params)):
-        shape = jnp.shape(leaf)
-        if axis is not None and not (-len(shape) <= axis < len(shape) and shape[axis]):
+def read(scan_axis: ScanAxis, params: PyTree, one: bool = False) -> list[Axes]:
+    """Each leaf's axes, counted from the front and in rising order."""
+    given = option_per_leaf("scan_axis", scan_axis, params, int, several=True)
+    found = []
+    for axes, (path, leaf) in zip(given, jax.tree.leaves_with_path(params)):
+        shape, ndim = jnp.shape(leaf), jnp.ndim(leaf)
+        kept = {i % ndim for i in axes if -ndim <= i < ndim and shape[i]}
+        if len(kept) < len(axes):
             raise ValueError(
-                f"scan_axis is {axis} for {describe(path)}, whose shape {shape} has no "
-                "layers there. Give a tree with None for leaves that aren't stacked."
+                f"scan_axis is {axes if axes[1:] else axes[0]} for {describe(path)}, "
+                f"whose shape is {shape}. Name only axes that hold layers, each once, "
+                "and give a tree with None for leaves that aren't stacked."
             )
-        axes.append(None if axis is None else axis % len(shape))
-    return axes
+        if one and len(axes) > 1:
+            raise ValueError(
+                f"scan_axis is {axes} for {describe(path)}, but per_leaf takes one "
+                "axis for each leaf. Give one of them."
+            )
+        found.append(tuple(sorted(kept)))
+    return found
+
+
+def per_leaf(scan_axis: ScanAxis, params: PyTree) -> list[int | None]:
+    """Each leaf's one axis, counted from the front, or None if it isn't stacked."""
+    return [axes[0] if axes else None for axes in read(scan_axis, params, one=True)]
 
 
 def check_state(layers: tuple[int, ...], held: tuple[int, ...]) -> None:

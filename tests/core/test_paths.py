@@ -61,7 +61,7 @@ def test_logged_names_keep_value_and_lose_the_box(kind, box):
     logged = surgery.metrics(tx.update(grads, tx.init(first_row(grads)))[1])
     assert (logged["task_norms/0/policy"], logged["task_norms/0/value"]) == (4, 8)
 
-    tx = surgery.graft(optax.sgd(2.0), optax.sgd(1.0), layer_axes=kind(0, 1))
+    tx = surgery.graft(optax.sgd(2.0), optax.sgd(1.0), scan_axis=kind(None, 0))
     assert set(surgery.metrics(tx.update(grads, tx.init(grads))[1])) == {
         f"graft_ratio/{name}" for name in ("policy", "value/0", "value/1")
     }

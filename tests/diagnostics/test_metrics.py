@@ -33,7 +33,7 @@ def test_surgery_and_grafting_by_name():
 
 
 def test_per_leaf_and_stacked_layers():
-    graft = surgery.graft(optax.scale(3), optax.scale(1), layer_axes=1)
+    graft = surgery.graft(optax.scale(3), optax.scale(1), scan_axis=0)
     logged = surgery.metrics(stepped(optax.chain(surgery.per_leaf(SUMMED), graft)))
     assert (logged["task_cosines/0/1/a"], logged["task_cosines/0/1/b"]) == (-1, 1)
     assert logged["graft_ratio/b/0"] == pytest.approx(3)

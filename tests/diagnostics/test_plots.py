@@ -198,7 +198,7 @@ def grafted(grads, **options):
 
 def test_graft_ratios_of_leaves_and_stacked_layers():
     grads = {"blocks": jnp.array([[2.0, 2.0], [0.25, 0.25]]), "idle": jnp.zeros(2)}
-    ax = plots.graft_ratios(grafted(grads, layer_axes={"blocks": 1, "idle": 0}))
+    ax = plots.graft_ratios(grafted(grads, scan_axis={"blocks": 0, "idle": None}))
     assert labels(render(ax).yaxis) == ["blocks/0", "blocks/1", "idle"]
     assert_allclose(ax.lines[-1].get_xdata(), [0.5, 4, np.nan], rtol=1e-6)
     assert notes(ax) == ["0.5", "4", "0"]

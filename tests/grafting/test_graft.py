@@ -1,8 +1,12 @@
+from typing import Any, NamedTuple
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import optax_surgery as surgery
 from tests.helpers import as_vector, assert_close, is_finite, random_tree
@@ -45,15 +49,87 @@ def test_global():
     assert_close(state.magnitude_norms, m)
 
 
+@pytest.mark.parametrize("width", [5, 1000])  # large leaves take another path
 @pytest.mark.parametrize(
-    "layer_axes",
-    [{"bias": 0, "layers": 1}, lambda p: jax.tree.map(lambda x: x.ndim // 3, p)],
+    ("given", "axes"),
+    [
+        ((), ()),
+        ((1,), (1,)),
+        ((0, 1), (0, 1)),
+        ([0, 2], (0, 2)),
+        ((-2, 0), (0, 2)),
+        ((0, 1, 2, 3), (0, 1, 2, 3)),
+    ],
 )
-def test_stacked_layers_are_grafted_alone(layer_axes):
-    updates, state = run(surgery.graft(ADAM, MOMENTUM, layer_axes=layer_axes))
-    m, d = (run(tx)[0][2]["layers"] for tx in (ADAM, MOMENTUM))
-    assert_close(updates[2]["layers"], np.stack(list(map(graft_leaf, m, d))))
-    assert state.direction_norms["layers"].shape == (2,)
+def test_several_axes_against_numpy(given, axes, width):
+    grads = random_tree(0, {"bias": (3,), "query": (2, 3, 4, width)})
+    cubes = optax.stateless(lambda g, _: jax.tree.map(lambda x: x**3, g))
+    tx = surgery.graft(optax.scale(2), cubes, scan_axis={"bias": None, "query": given})
+    update, state = tx.update(grads, start := tx.init(grads))
+
+    g = np.asarray(grads["query"], np.float64)
+    others = tuple(set(range(4)) - set(axes))
+    m, d = (np.sqrt(np.sum(x**2, others, keepdims=True)) for x in (2 * g, g**3))
+    assert_close(update["query"], m / d * g**3)
+    assert_close(state.magnitude_norms["query"], m.squeeze(others))
+    assert_close(state.direction_norms["query"], d.squeeze(others))
+    for norms in (start.magnitude_norms, state.direction_norms):
+        assert norms["query"].shape == tuple(g.shape[i] for i in axes)
+
+
+class Pair(NamedTuple):
+    a: Any
+    b: Any
+
+
+X = np.ones((2, 3, 4), np.float32)
+
+
+def each_leaf(axes):
+    return lambda params: jax.tree.map(lambda _: axes, params)
+
+
+@pytest.mark.parametrize(
+    ("params", "scan_axis", "shapes"),
+    [
+        (X, (0, 1), [(2, 3)]),
+        ({"a": X, "b": X}, (0, 1), [(2, 3), (2, 3)]),
+        ({"a": [X, X]}, (0, 1), [(2, 3), (2, 3)]),
+        ([X, X], [(0, 1), (0, 1)], [(2, 3), (2, 3)]),
+        ([X, {"a": X}], (None, [0, 2]), [(), (2, 4)]),
+        (Pair(X, X), Pair((0, 1), 2), [(2, 3), (4,)]),
+        ([nn.Partitioned(X, (None,) * 3)], each_leaf((0, 2)), [(2, 4)]),
+        (nnx.State({"a": nnx.Param(X)}), each_leaf((0, 2)), [(2, 4)]),
+        # From here, a tuple of ints is a prefix.
+        ((X, X), (0, 1), [(2,), (3,)]),
+        ({"a": [X, {"b": X}]}, {"a": (0, 1)}, [(2,), (3,)]),
+        ({0: X, 1: X}, [0, 1], [(2,), (3,)]),
+        ({"a": X, "b": (), "c": []}, each_leaf(0), [(2,)]),
+    ],
+)
+def test_a_tuple_is_a_prefix_only_where_params_has_a_sequence(
+    params, scan_axis, shapes
+):
+    state = surgery.graft(ADAM, MOMENTUM, scan_axis=scan_axis).init(params)
+    assert [x.shape for x in jax.tree.leaves(state.magnitude_norms)] == shapes
+
+
+@pytest.mark.parametrize("params", [[X], [X, X, X], Pair(X, X), {1: X, 2: X}])
+def test_a_tuple_that_misfits_a_sequence_is_not_taken_for_axes(params):
+    with pytest.raises(ValueError, match="tree shaped like params"):
+        surgery.graft(ADAM, MOMENTUM, scan_axis=(0, 1)).init(params)
+
+
+@pytest.mark.parametrize("axes", [(0, 1.0), (0, True), np.arange(2)])
+def test_axes_must_be_ints(axes):
+    with pytest.raises(TypeError, match="scan_axis must hold Python ints"):
+        surgery.graft(ADAM, MOMENTUM, scan_axis=axes).init(X)
+
+
+@pytest.mark.parametrize("options", [{}, {"scan_axis": (0,)}])
+def test_inject_hyperparams_needs_no_static_args(options):
+    tx = optax.inject_hyperparams(surgery.graft)(ADAM, MOMENTUM, **options)
+    assert_close(run(tx)[0], run(surgery.graft(ADAM, MOMENTUM, **options))[0])
 
 
 @pytest.mark.parametrize("width", [4, 3000])  # large leaves take another path
@@ -116,11 +192,11 @@ def test_extra_arguments_reach_both():
     [
         ({"norm": "layer"}, "norm must be one of"),
         ({"start_step": -1}, "start_step"),
-        ({"layer_axes": 2}, r"layer_axes is 2 for leaf \['bias'\]"),
-        ({"layer_axes": 1, "norm": "global"}, "layer_axes needs"),
+        ({"scan_axis": (0, 1)}, r"scan_axis is \(0, 1\) for leaf \['bias'\]"),
+        ({"scan_axis": (0, 0)}, r"\(0, 0\) for leaf \['bias'\].*each once"),
+        ({"scan_axis": {"bias": 0, "layers": [2, -1]}}, r"\['layers'\].*each once"),
         ({"scan_axis": -2}, r"scan_axis is -2 for leaf \['bias'\].*None"),
         ({"scan_axis": {"layers": 1}}, r"says nothing about leaf \['bias'\]"),
-        ({"scan_axis": 0, "layer_axes": 1}, "Both scan_axis and layer_axes"),
         ({"scan_axis": 0, "norm": "global"}, "scan_axis needs"),
     ],
 )

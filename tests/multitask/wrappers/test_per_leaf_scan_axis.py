@@ -212,6 +212,14 @@ def test_the_plot_has_a_row_for_each_layer():
     assert labels == ["blocks/0", "blocks/1", "head"]
 
 
+def test_a_tuple_may_hold_one_axis_and_no_more():
+    params = {"w": jnp.ones((2, 3, 4))}
+    states = [surgery.per_leaf(PPCGRAD, scan_axis=x).init(params) for x in (1, (1,))]
+    assert_close(*states, 0)
+    with pytest.raises(ValueError, match=r"\['w'\], but per_leaf takes one axis"):
+        surgery.per_leaf(PPCGRAD, scan_axis=(0, 1)).init(params)
+
+
 def test_bad_input():
     with pytest.raises(ValueError, match=r"scan_axis is 2 for leaf \['head'\]"):
         surgery.per_leaf(PPCGRAD, scan_axis=2).init(PARAMS)

@@ -1,8 +1,8 @@
 """How many examples of each task go in each batch.
 
 A task is owed an example whenever its expected total passes a whole number. The places
-left in a batch go, one each, to the tasks that will soonest be owed another. That is
-`apportion.py`'s rule, and keeps every total within 1 of its expectation.
+left in a batch go, one each, to the tasks that will soonest be owed another. That keeps
+every total at most 1 from its expectation, where `apportion.py` keeps it under 1.
 
 It might give a task a last example after its probability has fallen to 0. So such a
 task's total is rounded as it leaves, and the others make up the difference.

@@ -152,6 +152,13 @@ def test_a_schedule_stays_within_one_of_expectation(sizes, rate):
     assert largest_drift(sampler, np.asarray(jax.vmap(sampler)(jnp.arange(300)))) < 1
 
 
+def test_a_schedule_never_gets_a_whole_turn_ahead():
+    """A selection with batches of 1 starts 0, 0, and so does."""
+    sizes = (4, 1, 1, 1, 1)
+    sampler = surgery.proportional_sampler(sizes)
+    assert largest_drift(sampler, np.tile(np.divide(sizes, 8), (16, 1))) < 1
+
+
 def test_a_long_schedule_extends_a_short_one():
     sizes = np.geomspace(1, 1e4, 30)
     sampler = surgery.proportional_sampler(sizes)

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tarfile
 import time
 
 import chex
@@ -17,7 +16,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from tests.helpers import DATA, ROOT
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.long
 
@@ -36,6 +35,14 @@ import pod_training
 
 tasks = pod_training.TASKS = tuple("abcdefghijklmnop")
 pod_training.train_step = lambda state, *_: (state, dict.fromkeys(tasks, 0.0))
+pod_training.main()
+"""
+WITH_ANOTHER_MODEL = f"""
+import sys
+sys.path.insert(0, {str(SCRIPT.parent)!r})
+import pod_model, pod_training
+
+pod_model.nn.scan = lambda *_, **__: lambda dtype, name: pod_model.Block(dtype)
 pod_training.main()
 """
 
@@ -150,8 +157,9 @@ def unbroken(root, epochs):
     return Run(root / "unbroken", f"--epochs {epochs}").finish()
 
 
-def resume(killed, name, flags):
-    return Run(shutil.copytree(killed.workdir, killed.workdir.with_name(name)), flags)
+def resume(killed, name, flags, **options):
+    workdir = shutil.copytree(killed.workdir, killed.workdir.with_name(name))
+    return Run(workdir, flags, **options)
 
 
 def test_the_losses_fall_and_surgery_takes_place_under_default_flags(root):
@@ -232,21 +240,10 @@ def test_each_host_can_log_16_tasks(root):
         assert sum(name.startswith("task_weights/") for name in step) == 16
 
 
-def test_a_checkpoint_of_unrolled_layers_resumes_as_its_own_run_went_on(root):
-    """Commit 0fa5332 wrote the log and the checkpoint, given `FLAGS` and these flags.
-
-    Only Orbax's `commit_success.txt` files were emptied, since they hold a path.
-    """
-    flags = "--width 8 --depth 2 --dtype float32 --epochs 3 --save-every 8"
-    run, saved = Run(root / "unrolled", flags), DATA / "pod_unrolled"
-    with tarfile.open(saved / "workdir.tar.xz") as archive:
-        archive.extractall(run.workdir, filter="data")
-    header, *steps = map(json.loads, (saved / "log.jsonl").read_text().splitlines())
-
-    assert run.finish().header == header | {"start": 8}
-    assert run.last_saved == 15
-    # From step 11, the ids show that the ordering's sums came through too.
-    for step, expected in zip(run.steps, steps[8:], strict=True):
-        for name in ("ids", "key"):
-            assert step.pop(name) == expected.pop(name)
-        assert step == pytest.approx(expected, rel=1e-5)
+def test_a_checkpoint_of_another_model_is_refused(killed):
+    run = resume(killed, "another", "--epochs 100", code=WITH_ANOTHER_MODEL)
+    with run.running():
+        assert run.process.wait(TIMEOUT) == 1
+    assert "another model" in (message := run.stderr.read_text())
+    assert "trunk/Block_0/" in message and "another --workdir" in message
+    assert not run.records and run.last_saved == killed.last_saved

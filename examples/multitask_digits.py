@@ -1,13 +1,14 @@
 """Three tasks on one trunk: the mean loss, PCGrad, and amortized norm balancing.
 
 Each image is two handwritten digits, overlaid. The model names the top-left one, names
-the bottom-right one, and redraws the image. Each method tries the same learning rates,
-and the one that does best on a validation split is run again on fresh seeds. For each
+the bottom-right one, and redraws the image. Each method tries the same learning rates
+on a validation split, and its best stable one is run again on fresh seeds. For each
 seed, the methods get the same initial weights and the same batches.
 """
 
 import argparse
 import functools
+import itertools
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +29,7 @@ SIDE = 8 + SHIFT
 BATCH_SIZE = 128
 ROUND = 50  # steps between evaluations, and between amortized measurements
 RATES = (0.004, 0.008, 0.016, 0.032)
+WORKS = 1.25  # a rate works if its score is at most this many times the best
 ERRORS = {
     "left": "left digit, % wrong",
     "right": "right digit, % wrong",
@@ -163,6 +165,19 @@ def train(method, rate, seed, *, data, held_out, steps, progress):
     return Run(rate, state[0], curves, seconds)
 
 
+def choose_rate(scores):
+    """The best on average, from each rate's validation scores over several seeds.
+
+    The last rate that works, under one that doesn't, is at the edge of instability. Its
+    runs scatter, and win by luck or rounding, so it is taken only if no other works.
+    """
+    means = {k: np.nan_to_num(np.mean(x), nan=np.inf) for k, x in scores.items()}
+    working = sorted(k for k in means if means[k] <= WORKS * min(means.values()))
+    if len(working) > 1 and working[-1] < max(means):
+        working.pop()
+    return min(working, key=means.get)
+
+
 def print_table(runs):
     # The median leaves out the round that compiles.
     seconds = {k: np.median([x.round_seconds for x in runs[k]]) for k in runs}
@@ -225,13 +240,14 @@ def main(argv=None):
     add = parser.add_argument
     add("--steps", type=int, default=1000, help=f"for each run, rounded up to {ROUND}s")
     add("--seeds", type=int, default=5, help="runs for each method")
+    add("--trials", type=int, default=5, help="runs for each method and rate tried")
     add("--rates", type=float, nargs="+", default=RATES, help="learning rates to try")
     add("--plot", type=Path, default="results/multitask_digits.png")
     args = parser.parse_args(argv)
     if str(args.plot).split("/")[0].endswith(":"):  # or gs://b would make a folder
         parser.error("--plot can't be a URL: give a local path, and copy it after")
-    if min(args.steps, args.seeds) < 1:
-        parser.error("--steps and --seeds must be at least 1")
+    if min(args.steps, args.seeds, args.trials) < 1:
+        parser.error("--steps, --seeds and --trials must be at least 1")
     steps = -(-args.steps // ROUND) * ROUND
 
     digits = load_digits()
@@ -243,17 +259,17 @@ def main(argv=None):
     )
     print("PCGrad acts on conflict, and equal_norms on lengths, which can drift.\n")
 
-    total = len(METHODS) * (len(args.rates) + args.seeds) * steps
+    total = len(METHODS) * (len(args.rates) * args.trials + args.seeds) * steps
     with tqdm(total=total, unit="step", desc="choosing learning rates") as bar:
         run = functools.partial(train, data=data, steps=steps, progress=bar)
         rates = {}
         for method in METHODS:
-            # On a seed that isn't reported, so that a trial's luck isn't either.
-            trials = [
-                run(method, x, args.seeds, held_out=validation) for x in args.rates
-            ]
-            scores = [trial.curves["score"][-1] for trial in trials]
-            rates[method] = args.rates[np.nanargmin(scores)]
+            scores = {rate: [] for rate in args.rates}
+            # On seeds that are never reported, so that a trial's luck isn't either.
+            for rate, seed in itertools.product(scores, range(-args.trials, 0)):
+                trial = run(method, rate, seed, held_out=validation)
+                scores[rate].append(trial.curves["score"][-1])
+            rates[method] = choose_rate(scores)
         bar.set_description("training on fresh seeds")
         runs = {method: [] for method in METHODS}
         for seed in range(args.seeds):

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.long
 
 def test_the_demo_tunes_each_method_and_reports_the_gain(tmp_path, capsys):
     path = tmp_path / "results" / "plot.png"
-    flags = f"--steps 290 --seeds 1 --rates 1e-6 0.01 --plot {path}"
+    flags = f"--steps 290 --seeds 1 --trials 2 --rates 1e-6 0.01 --plot {path}"
     runs = multitask_digits.main(flags.split())
     printed = capsys.readouterr().out
     for method, (run,) in runs.items():

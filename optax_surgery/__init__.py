@@ -1,6 +1,5 @@
 """Gradient surgery, task sampling, example ordering and grafting for Optax."""
 
-from optax_surgery import _moved  # noqa: F401
 from optax_surgery._autodiff.differentiation import (
     value_and_example_grads,
     value_and_task_grads,
@@ -85,7 +84,8 @@ from optax_surgery._sampling.samplers import (
 )
 from optax_surgery._sampling.selection import Selection
 from optax_surgery._sampling.staged import staged_sampler
-from optax_surgery._training.checkpoints import restore_format_1
+from optax_surgery._training.carry_over import carry_over
+from optax_surgery._training.checkpoints import restore
 from optax_surgery._training.train_state import apply_gradients
 from optax_surgery._training.trees import (
     grad_accumulate,
@@ -110,6 +110,7 @@ __all__ = [
     "apply_gradients",
     "average",
     "cagrad",
+    "carry_over",
     "cd_grab",
     "combine",
     "conflict_free",
@@ -162,7 +163,7 @@ __all__ = [
     "random_loss_weights",
     "random_weights",
     "reshuffle",
-    "restore_format_1",
+    "restore",
     "row_norms",
     "sdmgrad",
     "shared_mask",

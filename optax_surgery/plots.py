@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_surgery._core import arguments
+from optax_surgery._core import arguments, task_record
 from optax_surgery._core.paths import PyTree
 from optax_surgery._diagnostics import metrics
 from optax_surgery._diagnostics.findings import Survey, unsure
@@ -56,20 +56,23 @@ def cosine_matrix(
       `ax`, or else the Axes of a new figure.
     """
     survey = source if isinstance(source, Survey) else None
-    if survey and task_names is None:
-        task_names = survey.names
-    if isinstance(source, TaskStats | Survey):
+    if survey:
+        task_names = survey.names_as(task_names)
+    record = None
+    if isinstance(source, Survey):
         source = source.cosines
     if not isinstance(source, jax.Array | np.ndarray):
-        by_leaf = _field(source, "task_cosines", "a Gram-based aggregator")
+        state = metrics.as_state(source) if isinstance(source, TaskStats) else source
+        by_leaf = _field(state, "task_cosines", "a Gram-based aggregator")
         if len(by_leaf) > 1:
             raise ValueError(
                 "source has cosines for each leaf, from per_leaf. Use layer_conflict, "
                 'or pass one leaf of optax.tree.get(opt_state, "task_cosines").'
             )
         (source,) = by_leaf.values()
-    cosines = _square(source)
-    labels = metrics.name_tasks(task_names, len(cosines))
+        owner = next(x for x, y in metrics.read_fields(state) if y == "task_cosines")
+        record = metrics.record_of(owner, task_record.find(state))
+    labels, cosines = metrics.with_names(_square(source), record, task_names)
 
     side = _height(len(labels)) + 1
     ax = _axes(ax, side + 1.2, side)

@@ -83,6 +83,11 @@ def is_finite(tree):
     )
 
 
+def without_records(state):
+    """Its leaves but for the tasks' names, which the outermost method of ours holds."""
+    return [x for x in jax.tree.leaves(state) if x.dtype != "uint8"]
+
+
 def types_of(tree):
     return jax.tree.structure(tree), [
         (x.shape, x.dtype, x.weak_type) for x in jax.tree.leaves(tree)

@@ -5,7 +5,7 @@ import optax_surgery as surgery
 
 def damp_spikes(num_tasks, *, decay=0.8):
     """Damps a task whose norm spikes above its own running geometric mean."""
-    count = len(num_tasks) if isinstance(num_tasks, dict) else num_tasks
+    count = len(num_tasks) if isinstance(num_tasks, dict | list) else num_tasks
 
     def fn(stats, memory, *, row_mask, **extra_args):
         live = row_mask & (stats.norms > 0)

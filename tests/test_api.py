@@ -1,4 +1,4 @@
-"""The public surface, which later releases may add to but never change."""
+"""The public surface, which changes only with an upgrade step in the changelog."""
 
 import importlib.metadata
 import inspect
@@ -25,8 +25,7 @@ FUNCTIONS = {x: getattr(surgery, x) for x in surgery.__all__ if x not in TYPES} 
 def signature(name):
     whole = inspect.signature(FUNCTIONS[name])
     bare = [x.replace(annotation=x.empty) for x in whole.parameters.values()]
-    with np.printoptions(legacy="1.25"):  # 0, and not np.int64(0)
-        return name + str(inspect.Signature(bare)).replace("'", '"')
+    return name + str(inspect.Signature(bare)).replace("'", '"')
 
 
 SIGNATURES = sorted(map(signature, FUNCTIONS))

@@ -12,7 +12,7 @@ PACKAGE = ROOT / "optax_surgery"
 
 # From the bottom. A folder imports itself and lower lines, and none on its own line.
 LAYERS = [
-    "_core _moved",
+    "_core",
     "_jaxpr _kernels",
     "_rows",
     "_autodiff",

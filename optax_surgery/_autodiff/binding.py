@@ -30,6 +30,11 @@ class Call:
         self._has_aux = has_aux
         self._values: Values = {}
 
+    def fill_abstract(self) -> None:
+        """Puts zeros in place of what `nnx.eval_shape` leaves in a module."""
+        held = self._modules.values if self._modules else {}
+        self._values = {k: jax.tree.map(_concrete, x) for k, x in held.items()}
+
     def bind(self, fun: Function, name: str, check: Function = lambda x: x) -> Function:
         """`(params, *leading) -> (check(value), extras)`, on the variables as now."""
         modules, values = self._modules, self._values
@@ -137,9 +142,8 @@ def reboxed(params: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x, params)
 
 
-def with_aux(fun: Function, has_aux: bool, name: str = "fun") -> Function:
-    """Makes `fun` return `(value, aux)` in either case."""
-    return lambda *args: _split_aux(fun(*args), has_aux, name)
+def _concrete(x: Any) -> Any:
+    return jnp.zeros(x.shape, x.dtype) if type(x) is jax.ShapeDtypeStruct else x
 
 
 def _split_aux(result: Any, has_aux: bool, name: str) -> tuple[Any, Any]:

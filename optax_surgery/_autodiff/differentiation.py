@@ -12,7 +12,9 @@ from optax_surgery._autodiff.binding import Call, Examples, float_zeros, reboxed
 from optax_surgery._core import arguments, meshes
 from optax_surgery._core.chunks import Function, map_each
 from optax_surgery._core.paths import PyTree, describe
+from optax_surgery._core.tasks import TaskSet
 from optax_surgery._jaxpr import layout
+from optax_surgery._rows.named import labelled
 
 Functions = Function | Sequence[Function] | Mapping[Any, Function]
 Arguments = ParamSpec("Arguments")
@@ -44,7 +46,8 @@ def value_and_task_grads(
 
     Returns:
       `f(params, *args) -> (losses, grads)`. `losses` has the form that `fun` gave it,
-      and `grads` is a tree like `params` whose leaves are `[tasks, *param.shape]`.
+      and `grads` is a tree like `params` whose leaves are `[tasks, *param.shape]`, and
+      carry the losses' names.
 
     Examples:
       >>> losses = lambda w, x: {"fit": (w @ x - 1) ** 2, "size": w @ w}
@@ -68,6 +71,7 @@ def value_and_task_grads(
             values, grads = _rows_apart(bound, call.params)
         losses = refill_functions(fun, [x for x, _ in values])
         aux = refill_functions(fun, [call.settle(extras) for _, extras in values])
+        grads = labelled(grads, TaskSet.of_tree("the losses", losses))
         return ((losses, aux) if has_aux else losses), grads
 
     return cast(Any, differentiate)
@@ -152,7 +156,7 @@ def value_and_example_grads(
         examples = Examples(fun, has_aux, in_axes, params, (args, kwargs))
         (losses, extras), grads = _example_rows(examples, chunk_size, factored, lazy)
         aux = examples.settle(extras)
-        return ((losses, aux) if has_aux else losses), grads
+        return ((losses, aux) if has_aux else losses), labelled(grads)
 
     return cast(Any, differentiate)
 

@@ -18,6 +18,7 @@ from optax_surgery._core.numerics import per_row, widen
 from optax_surgery._core.paths import PyTree, Vector, is_fp8
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._rows.lazy.leaf import Backward
+from optax_surgery._rows.named import labelled
 from optax_surgery._rows.products import to_dense
 
 Params = TypeVar("Params", contravariant=True)
@@ -48,9 +49,9 @@ def value_and_mixed_grads(
 
     Task t's loss is the mean over the examples whose id is t, weighted by `counts`:
     each example's number of labels or tokens, or any other weight, by default 1.
-    `row_counts[t]` is their total, which for integers stops at 2^31 - 1. Pass it to the
-    optimizer as `row_counts=`, so that an absent task, whose loss and row are 0, is
-    left out. Other keyword arguments are as for `value_and_example_grads`.
+    `row_counts[t]` is their total, which for integers stops at 2^31 - 1. The rows carry
+    it, so an aggregator leaves out an absent task, whose loss and row are 0.
+    Other keyword arguments are as for `value_and_example_grads`.
 
     An id of -1, or any id with a count of 0, marks padding, which has no effect even if
     it holds NaN. Any other id out of range, or a negative count, is an error, or under
@@ -58,7 +59,8 @@ def value_and_mixed_grads(
 
     Args:
       fun: `fun(params, *args)` sees one example and returns its mean loss.
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, or the tasks' names. An id is a place in a list of them, or
+        among a dict's sorted keys.
       has_aux: `fun` returns `(loss, aux)`, and `losses` becomes `(losses, aux)`, with
         `aux` for each example. Padding's is 0.
       in_axes: As for `jax.vmap`, for the arguments after `task_ids`.
@@ -77,7 +79,9 @@ def value_and_mixed_grads(
       ([2.0, 0.0, 5.0], [2, 0, 1])
     """
     differentiation.check_options(fun, chunk_size)
-    count = TaskSet.of(num_tasks, limited=False).count
+    # An id is a place among the names, so arrays beside these rows have that order too.
+    given = TaskSet.of(num_tasks, limited=False)
+    task_set = TaskSet(count := given.count, given.names, source="the mixed batch")
 
     def differentiate(
         params: PyTree, task_ids: Any, *args: Any, counts: Any = None, **kwargs: Any
@@ -106,7 +110,7 @@ def value_and_mixed_grads(
         losses = batch.finish(batches.sum_by_task(terms, batch.ids, count))
         losses = losses.astype(own_losses.dtype)
         grads = _across_batch(backward, batch, places, params).as_grads(params)
-        grads = grads if lazy else to_dense(grads)
+        grads = labelled(grads if lazy else to_dense(grads), task_set, batch.row_counts)
         extras = jax.tree.map(lambda x: _zero_padding(x, batch.live)[:size], extras)
         aux = examples.settle(extras)
         return ((losses, aux) if has_aux else losses), grads, batch.row_counts

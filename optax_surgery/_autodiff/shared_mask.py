@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_surgery._autodiff import with_modules
-from optax_surgery._autodiff.binding import with_aux
+from optax_surgery._autodiff.binding import Call
 from optax_surgery._autodiff.differentiation import Function, Functions, split_functions
 from optax_surgery._autodiff.mapping import cotangent, count_tasks
 from optax_surgery._core.paths import PyTree, refill
@@ -27,7 +26,6 @@ from optax_surgery._jaxpr.replay import Detached, detach, run_now
 _MOST_ENTRIES = 2**27
 
 
-@with_modules.for_mask
 def shared_mask(
     fun: Functions, params: PyTree, *args: Any, has_aux: bool = False
 ) -> PyTree:
@@ -50,14 +48,14 @@ def shared_mask(
       >>> surgery.shared_mask(losses, {"trunk": 1.0, "heads": jnp.ones(10)})
       {'heads': False, 'trunk': True}
     """
-    functions = None if callable(fun) else split_functions("fun", fun)
-    leaves = jax.tree.leaves(params)
+    call = Call(params, args, {}, has_aux)  # never settled, so modules stay as they are
+    call.fill_abstract()
+    bound = [call.bind(f, "fun") for f in split_functions("fun", fun)]
+    leaves = jax.tree.leaves(params := call.params)
 
     def losses_of(leaves: list[jax.Array]) -> Any:
-        tree = refill(params, leaves)
-        if functions is None:
-            return with_aux(fun, has_aux)(tree, *args)[0]  # type: ignore[arg-type]
-        return [with_aux(f, has_aux)(tree, *args)[0] for f in functions]
+        losses = [f(refill(params, leaves))[0] for f in bound]
+        return losses[0] if callable(fun) else losses
 
     data = [x for x in jax.tree.leaves(args) if isinstance(x, jax.Array | np.ndarray)]
     program = detach(losses_of, leaves, data)

@@ -36,8 +36,7 @@ def task_means(
     Args:
       losses: `[batch]` or `[batch, length]`.
       task_ids: Integers shaped like `losses`, or `[batch]` for one to each sequence.
-      num_tasks: The number of tasks, or a dict with their keys. A task's id is then its
-        key's place in sorted order.
+      num_tasks: As for `value_and_mixed_grads`.
       weights: Shaped like `losses`: a mask, counts or floats. By default 1.
 
     Returns:

@@ -9,14 +9,14 @@ import numpy as np
 import optax
 from jax import lax
 
-from optax_surgery._core import arguments
-from optax_surgery._core.numerics import promoting, widen
+from optax_surgery._core import arguments, task_record
+from optax_surgery._core.numerics import promoting
 from optax_surgery._core.tasks import TaskSet
-from optax_surgery._rows.reading import read_mask
+from optax_surgery._rows.reading import read_losses_and_mask
 
 
 class LossBalancer(NamedTuple):
-    """Three pure functions. `losses` is a `[tasks]` array, or a sequence or dict.
+    """Three pure functions. `losses` is a `[tasks]` array, or any tree of losses.
 
     `row_mask` marks the tasks that are present. The others get no weight and learn
     nothing, whatever their losses hold.
@@ -39,6 +39,7 @@ class BalancerState(NamedTuple):
 
     task_weights: jax.Array
     memory: Any
+    tasks: task_record.Record = None
 
 
 def balancer(
@@ -59,17 +60,14 @@ def balancer(
     """
     count = task_set.count
 
-    def read(row_mask: Any, **given: Any) -> list[jax.Array]:
-        """Each of the `given` losses, and then the mask."""
-        task_set.check(**given, row_mask=row_mask)
-        mask = read_mask({"row_mask": row_mask}, count)
-        live = jnp.ones(count, bool) if mask is None else mask
-        vectors = []
-        for name, losses in given.items():
-            vector = widen(arguments.losses(name, losses, count))
-            check(name, losses, vector, mask)
-            vectors.append(jnp.where(live, vector, 1))
-        return [*vectors, live]
+    def read(state: BalancerState, row_mask: Any, **given: Any) -> Any:
+        """Each of the `given` losses and the mask, and then the checked record."""
+        _check_state(state)
+        tasks, live, vectors = read_losses_and_mask(task_set, row_mask, **given)
+        for (name, losses), vector in zip(given.items(), vectors):
+            check(name, losses, vector, None if row_mask is None else live)
+        vectors = [jnp.where(live, x, 1) for x in vectors]
+        return [*vectors, live], task_record.checked(state.tasks, tasks)
 
     def init(*params: Any) -> BalancerState:
         if params:
@@ -77,14 +75,13 @@ def balancer(
                 "A loss balancer's init takes no parameters. It stands outside "
                 "optax.chain: differentiate balancer.loss(balancer.init(), losses)."
             )
-        return BalancerState(jnp.zeros(count), init_memory())
+        return BalancerState(jnp.zeros(count), init_memory(), task_record.new(task_set))
 
     @promoting
     def loss(state: BalancerState, losses: Any, *, row_mask: Any = None) -> jax.Array:
-        _check_state(state)
-        return scalarize(
-            lax.stop_gradient(state.memory), *read(row_mask, losses=losses)
-        )
+        arrays, (_, factor) = read(state, row_mask, losses=losses)
+        value = scalarize(lax.stop_gradient(state.memory), *arrays)
+        return task_record.times(factor, value)
 
     @promoting
     def update(
@@ -94,19 +91,19 @@ def balancer(
         *,
         row_mask: Any = None,
     ) -> BalancerState:
-        _check_state(state)
-        TaskSet(count).check(new_losses=new_losses, losses=losses)
         if needs_new_losses and new_losses is None:
             raise TypeError(
                 "This balancer needs new_losses: the losses on the same batch after "
                 "the parameters' step."
             )
         after = {"new_losses": new_losses} if needs_new_losses else {}
-        *vectors, live = lax.stop_gradient(read(row_mask, losses=losses, **after))
+        arrays, (record, factor) = read(state, row_mask, losses=losses, **after)
+        *vectors, live = lax.stop_gradient(arrays)
         memory = learn(state.memory, *vectors, live)
         used = memory if learns_first else state.memory
-        stepped = BalancerState(jax.grad(scalarize, 1)(used, vectors[0], live), memory)
-        numbers = jax.tree.leaves((vectors, stepped))
+        weights = jax.grad(scalarize, 1)(used, vectors[0], live)
+        stepped = BalancerState(weights, memory, record)
+        numbers = jax.tree.leaves((vectors, weights, memory, factor))
         finite = jnp.stack([jnp.isfinite(x).all() for x in numbers]).all()
         stepped = jax.tree.map(lambda new, old: new.astype(old.dtype), stepped, state)
         return optax.tree.where(finite, stepped, state)

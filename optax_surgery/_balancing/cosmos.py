@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from optax_surgery._balancing.balancer import LossBalancer, balancer
-from optax_surgery._balancing.rays import checked_ray, preferred, unit_vector
-from optax_surgery._core import arguments
-from optax_surgery._core.tasks import NumTasks, TaskSet
+from optax_surgery._balancing.rays import unit_vector
+from optax_surgery._core import arguments, preferences
+from optax_surgery._core.tasks import NumTasks
 
 
 def cosmos(
@@ -22,7 +22,7 @@ def cosmos(
     loss is. The paper also feeds p to the network; that is up to you.
 
     Args:
-      num_tasks: The number of losses, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       strength: The weight of the cosine, in the losses' unit.
       preference: Non-negative weights, used as given. The default is the mean.
 
@@ -33,15 +33,12 @@ def cosmos(
       Ruchte and Grabocka, Scalable Pareto Front Approximation for Deep Multi-Objective
       Learning, 2021. https://arxiv.org/abs/2103.13392
     """
-    task_set = TaskSet.of(num_tasks, preference=preference)
+    task_set, ray = preferences.read(num_tasks, preference)
     arguments.number("strength", strength, minimum=0)
-    ray = checked_ray(task_set, preference)
 
     def scalarize(_: None, losses: jax.Array, live: jax.Array) -> jax.Array:
-        weights, losses = (
-            preferred(ray, live, losses.dtype),
-            jnp.where(live, losses, 0),
-        )
+        weights = preferences.weights(ray, live, losses.dtype)
+        losses = jnp.where(live, losses, 0)
         cosine = jnp.sum(unit_vector(weights) * unit_vector(losses))
         return jnp.sum(weights * losses) - strength * cosine
 

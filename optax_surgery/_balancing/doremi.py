@@ -27,7 +27,7 @@ def doremi(
     second run. A masked domain keeps its share.
 
     Args:
-      num_tasks: The number of losses, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       step_size: How fast the weights move.
       smoothing: Keeps every weight over `smoothing / num_tasks`.
 

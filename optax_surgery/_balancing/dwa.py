@@ -11,14 +11,14 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, saturate, softmax
 from optax_surgery._core.tasks import NumTasks, TaskSet
 
-# The `running_mean` of a task that has been absent from this epoch so far.
-_UNSEEN = -(2.0**-120)
-
 
 class DWAMemory(NamedTuple):
+    """`partial_mean` is the sum so far over the epoch's length, for a task `seen`."""
+
     ratios: jax.Array
     last_mean: jax.Array
-    running_mean: jax.Array
+    partial_mean: jax.Array
+    seen: jax.Array
     step_in_epoch: jax.Array
 
 
@@ -36,7 +36,7 @@ def dwa(
     unchanged.
 
     Args:
-      num_tasks: The number of losses, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       steps_per_epoch: How many calls of `update` make an epoch.
       temperature: Larger values keep the weights closer to 1.
 
@@ -53,27 +53,24 @@ def dwa(
     arguments.number("temperature", temperature, above=0)
 
     def init() -> DWAMemory:
-        step = jnp.zeros((), jnp.int32)
-        return DWAMemory(jnp.ones(count), jnp.zeros(count), jnp.zeros(count), step)
+        means, seen = (jnp.zeros(count), jnp.zeros(count)), jnp.zeros(count, bool)
+        return DWAMemory(jnp.ones(count), *means, seen, jnp.zeros((), jnp.int32))
 
     def scalarize(memory: DWAMemory, losses: jax.Array, live: jax.Array) -> jax.Array:
         weights = softmax(saturate(memory.ratios / temperature), live)
         return live.sum(dtype=losses.dtype) * jnp.sum(weights * losses)
 
     def learn(memory: DWAMemory, losses: jax.Array, live: jax.Array) -> DWAMemory:
-        total, step = memory.running_mean, memory.step_in_epoch + 1
+        total, seen, step = memory.partial_mean, memory.seen, memory.step_in_epoch + 1
         before = memory.step_in_epoch.astype(total.dtype)
-        seen = (before > 0) & (total != _UNSEEN)
         present = jnp.where(
             seen, total + losses / period, losses / period * (before + 1)
         )
-        mean = jnp.where(
-            live, present, jnp.where(seen, total + divide(total, before), _UNSEEN)
-        )
+        mean = jnp.where(live, present, total + divide(total, before))
         ratios = saturate(divide(mean, jnp.maximum(memory.last_mean, 0), otherwise=1))
         ratios, last_mean = optax.tree.where(live | seen, (ratios, mean), memory[:2])
-        ended = DWAMemory(ratios, last_mean, jnp.zeros_like(mean), jnp.zeros_like(step))
-        going = DWAMemory(memory.ratios, memory.last_mean, mean, step)
+        going = DWAMemory(memory.ratios, memory.last_mean, mean, live | seen, step)
+        ended = DWAMemory(ratios, last_mean, *optax.tree.zeros_like(going[2:]))
         return optax.tree.where(step >= period, ended, going)
 
     return balancer(task_set, scalarize, init, learn)

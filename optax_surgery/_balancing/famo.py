@@ -47,7 +47,7 @@ def famo(
     may rise while every loss falls. Don't run a line search or L-BFGS on it.
 
     Args:
-      num_tasks: The number of losses, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       min_losses: A floor under the losses: one number, or one for each task.
       learning_rate: Adam's step size for the logits.
       weight_decay: An L2 penalty on the logits.
@@ -61,7 +61,7 @@ def famo(
     """
     task_set = TaskSet.of(num_tasks, min_losses=min_losses)
     count = task_set.count
-    floors = arguments.per_task("min_losses", min_losses, count, shared=True)
+    floors = task_set.option("min_losses", min_losses, shared=True)
     arguments.number("learning_rate", learning_rate, minimum=0)
     arguments.number("weight_decay", weight_decay, minimum=0)
     optimizer = optax.adam(learning_rate)

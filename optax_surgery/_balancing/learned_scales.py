@@ -36,7 +36,7 @@ def uncertainty_weighting(
     10,000-fold.
 
     Args:
-      num_tasks: The number of losses, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       learning_rate: Adam's step size for s.
       initial_log_variances: One number, or one for each task. LibMTL uses -0.5.
 
@@ -64,7 +64,7 @@ def imtl_l(
     weights start at 1 and tend to `1 / loss`. s learns as in `uncertainty_weighting`.
 
     Args:
-      num_tasks: The number of losses, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       learning_rate: Adam's step size for s.
       initial_log_scales: One number, or one for each task.
 
@@ -89,7 +89,7 @@ def _learned(
 ) -> LossBalancer:
     """Descends `factor * sum(exp(sign * s) * losses - sign * s)` in s."""
     task_set = TaskSet.of(num_tasks, **initial)  # type: ignore[arg-type]
-    start = arguments.per_task(*initial.popitem(), task_set.count, shared=True)
+    start = task_set.option(*initial.popitem(), shared=True)
     arguments.number("learning_rate", learning_rate, minimum=0)
     optimizer = optax.adam(learning_rate)
 

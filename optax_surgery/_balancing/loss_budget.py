@@ -57,7 +57,7 @@ def loss_budget(
     growing.
 
     Args:
-      num_tasks: The number of losses, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       budgets: A positive limit for each loss to hold, and `inf` for each to minimise.
         Subtract any large constant from a held loss, such as its value at the start.
       learning_rate: About how far a multiplier's logarithm moves in a step, while its
@@ -82,7 +82,7 @@ def loss_budget(
       Lagrangian Methods, 2020. https://arxiv.org/abs/2007.03964
     """
     task_set = TaskSet.of(num_tasks, budgets=budgets)
-    given = _read_budgets(budgets, task_set.count)
+    given = _read_budgets(task_set.arranged("budgets", budgets), task_set.count)
     arguments.number("learning_rate", learning_rate, minimum=0)
 
     def held_and_limits(dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
@@ -128,18 +128,22 @@ def loss_budget(
             + (held & live & (logs >= ceiling)),
         )
 
-    check = functools.partial(_check_pairing, budgets)
+    check = functools.partial(_check_pairing, budgets, task_set)
     return balancer(task_set, scalarize, init, learn, check=check)
 
 
-def _check_pairing(budgets: Any, name: str, losses: Any, *_: Any) -> None:
+def _check_pairing(
+    budgets: Any, tasks: TaskSet, name: str, losses: Any, *_: Any
+) -> None:
     """A mix-up of rows would hold the loss to be minimised, and minimise the other."""
-    dicts = [x for x in (budgets, losses) if isinstance(x, Mapping)]
-    if len(dicts) == 1 and list(dicts[0]) != (rows := arguments.task_keys(dicts[0])):
+    if not isinstance(budgets, Mapping) or tasks.is_list:
+        return
+    is_named = TaskSet.of_tree(name, losses).names
+    if not is_named and list(budgets) != (rows := arguments.task_keys(budgets)):
         raise ValueError(
-            f"Only one of budgets and losses is a dict. It is written in the order "
-            f"{list(dicts[0])}, but JAX puts it in the order {rows}, so it isn't clear "
-            "which loss has which budget. Give both as dicts."
+            f"budgets is written in the order {list(budgets)}, but JAX puts it in the "
+            f"order {rows}, so it isn't clear which loss has which budget. Give the "
+            "losses as a dict too, or num_tasks as a list of their names."
         )
 
 

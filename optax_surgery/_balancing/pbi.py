@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from optax_surgery._balancing.balancer import LossBalancer, balancer
-from optax_surgery._balancing.rays import checked_ray, norm, preferred, unit_vector
-from optax_surgery._core import arguments
-from optax_surgery._core.tasks import NumTasks, TaskSet
+from optax_surgery._balancing.rays import norm, unit_vector
+from optax_surgery._core import arguments, preferences
+from optax_surgery._core.tasks import NumTasks
 
 
 def pbi(
@@ -23,7 +23,7 @@ def pbi(
     and be pushed up. On the ray the second term has no slope.
 
     Args:
-      num_tasks: The number of losses, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       theta: How tightly to hold to the ray.
       preference: The ratio that the losses should have. By default they are equal.
       ideal_losses: Where the ray starts: one number, or one for each task.
@@ -35,16 +35,13 @@ def pbi(
       Zhang and Li, MOEA/D: A Multiobjective Evolutionary Algorithm Based on
       Decomposition, 2007. https://doi.org/10.1109/TEVC.2007.892759
     """
-    task_set = TaskSet.of(num_tasks, preference=preference, ideal_losses=ideal_losses)
+    task_set, ray = preferences.read(num_tasks, preference, ideal_losses=ideal_losses)
     arguments.number("theta", theta, minimum=0)
-    ray = checked_ray(task_set, preference)
-    ideal = arguments.per_task(
-        "ideal_losses", ideal_losses, task_set.count, shared=True
-    )
+    ideal = task_set.option("ideal_losses", ideal_losses, shared=True)
 
     def scalarize(_: None, losses: jax.Array, live: jax.Array) -> jax.Array:
         gaps = jnp.where(live, losses - jnp.asarray(ideal, losses.dtype), 0)
-        unit = unit_vector(preferred(ray, live, losses.dtype))
+        unit = unit_vector(preferences.weights(ray, live, losses.dtype))
         along = jnp.sum(gaps * unit)
         across = gaps - along * unit
         # What rounding leaves has a direction too, which would get all of `theta`.

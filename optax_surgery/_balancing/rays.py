@@ -1,29 +1,10 @@
-"""A preferred ratio of the losses, as a ray, and lengths to measure against it."""
-
-from typing import Any
+"""Lengths and directions among the losses, to measure them against a ray."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._core import arguments
-from optax_surgery._core.numerics import divide, inverse_scale, mean_weights
-from optax_surgery._core.tasks import TaskSet
-
-
-def checked_ray(task_set: TaskSet, preference: Any) -> Any:
-    if preference is None:
-        return None
-    ray = arguments.per_task("preference", preference, task_set.count, minimum=0)
-    if not arguments.is_traced(ray) and not ray.any():
-        raise ValueError("preference is all 0, which is no ratio. Make one positive.")
-    return ray
-
-
-def preferred(ray: Any, live: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    if ray is None:
-        return mean_weights(live, dtype)
-    return jnp.where(live, jnp.asarray(ray, dtype), 0)
+from optax_surgery._core.numerics import divide, inverse_scale
 
 
 def unit_vector(x: jax.Array) -> jax.Array:

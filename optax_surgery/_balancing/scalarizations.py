@@ -13,8 +13,8 @@ from optax_surgery._balancing.balancer import (
     check_floors,
     with_gradient,
 )
-from optax_surgery._core import arguments, prng
-from optax_surgery._core.numerics import divide, mean_weights, softmax
+from optax_surgery._core import arguments, preferences, prng
+from optax_surgery._core.numerics import divide, softmax
 from optax_surgery._core.tasks import NumTasks, TaskSet
 
 
@@ -67,7 +67,7 @@ def smooth_tchebycheff(
     sum, it can reach concave parts of the Pareto front.
 
     Args:
-      num_tasks: The number of losses, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       mu: The smoothing, in the losses' unit. Smaller is closer to the maximum.
       preference: Non-negative weights p; by default those of the mean.
       ideal_losses: The point to measure from: one number, or one for each task.
@@ -84,18 +84,13 @@ def smooth_tchebycheff(
       Lin et al., Smooth Tchebycheff Scalarization for Multi-Objective Optimization,
       2024. https://arxiv.org/abs/2402.19078
     """
-    task_set = TaskSet.of(num_tasks, preference=preference, ideal_losses=ideal_losses)
-    count = task_set.count
+    task_set, given = preferences.read(num_tasks, preference, ideal_losses=ideal_losses)
     arguments.number("mu", mu, above=0)
-    if preference is not None:
-        preference = arguments.per_task("preference", preference, count, minimum=0)
-    ideal = arguments.per_task("ideal_losses", ideal_losses, count, shared=True)
+    ideal = task_set.option("ideal_losses", ideal_losses, shared=True)
 
     def scalarize(_: None, losses: jax.Array, live: jax.Array) -> jax.Array:
         gaps = losses - jnp.asarray(ideal, losses.dtype)
-        rates = mean_weights(live, losses.dtype)
-        if preference is not None:
-            rates = jnp.asarray(preference, losses.dtype)
+        rates = preferences.weights(given, live, losses.dtype)
         top = jnp.max(terms := rates * gaps, where=live, initial=-jnp.inf)
         # Fused with the product, `terms - top` isn't 0 at the top, and may be huge.
         below = jnp.where(terms == top, 0, jnp.minimum(terms - top, 0)) / mu

@@ -3,7 +3,7 @@
 import collections
 import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ import numpy as np
 import optax
 
 Scalar = float | jax.Array
-PerTask = Sequence[Any] | Mapping[Any, Any] | jax.Array | np.ndarray
+# A list or an array, or a tree with the losses' names.
+PerTask = Any
 
 
 def is_traced(value: Any) -> bool:
@@ -123,12 +124,24 @@ def in_task_order(values: Any) -> Any:
     return values
 
 
+def as_tree(values: Any) -> Any:
+    """With a dict for each mapping that JAX doesn't know, such as a config's."""
+    if isinstance(values, Mapping):
+        task_keys(values)  # refuses keys that can't be sorted
+    return jax.tree.map(
+        lambda x: as_tree(dict(x)) if isinstance(x, Mapping) else x, values
+    )
+
+
+def is_scalar(values: Any) -> bool:
+    return jax.tree_util.all_leaves([as_tree(values)]) and not np.ndim(values)
+
+
 def flattened(values: Any) -> Any:
     """An entry for each row, from a tree that nests as the losses may."""
-    values = in_task_order(values)
-    if not isinstance(values, list | tuple):
+    if jax.tree_util.all_leaves([values := as_tree(values)]) or values is None:
         return values
-    leaves = jax.tree.leaves(values, is_leaf=lambda x: x is None)
+    leaves = jax.tree.leaves(values)
     if not any(map(np.ndim, leaves)):
         return leaves
     xp = jnp if any(isinstance(x, jax.Array) for x in leaves) else np
@@ -211,10 +224,10 @@ def per_task(
 ) -> Any:
     """A per-task option as a vector. With `shared`, one number may serve every task."""
     values = flattened(values)
-    if shared and not isinstance(values, Sequence) and np.ndim(values) == 0:
+    if shared and np.ndim(values) == 0:
         number(name, values, **bounds)
         values = [values] * length
-    array = vector(name, values, length)
+    array = vector(name, unwrapped(values), length)
     if any(is_traced(value) for value in jax.tree.leaves(values)):
         return array
     # A host copy can't be donated or tied to a device, and keeps float64's digits.

@@ -1,6 +1,7 @@
 """Flax's boxes (`nn.Partitioned`, `nnx.Param`), which name an array's mesh axes."""
 
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -64,7 +65,28 @@ def reboxed(tree: Any, leaves: list[Any]) -> Any:
     return jax.tree.unflatten(structure, new)
 
 
-def metadata_of_rows(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def boxed_rows(param: Any, rows: jax.Array) -> Any:
+    """`[rows, *param.shape]`, boxed as `param` is, with no mesh axis for the rows."""
+    box = jax.tree.map(lambda _: rows, param)
+    if is_variable(param):
+        box.set_metadata(_metadata_of_rows(param.get_metadata()))
+        return box
+    if hasattr(box, "to_nnx_variable"):  # the bridge's box, whose add_axis does nothing
+        return box.replace(metadata=_metadata_of_rows(box.metadata))
+    try:
+        is_linen = hasattr(type(box), "add_axis")
+        return box.add_axis(0, {"partition_name": None}) if is_linen else rows
+    except (KeyError, NotImplementedError) as error:
+        warnings.warn(
+            f"{type(box).__name__}.add_axis raised {error!r}, so stacked state has no "
+            "box, and may be replicated. Let it add an axis whose partition_name is "
+            "None.",
+            stacklevel=2,
+        )
+        return rows
+
+
+def _metadata_of_rows(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """From that of an NNX variable."""
     return {
         field: with_row_axis(x) if field in _NNX_FIELDS and x else x

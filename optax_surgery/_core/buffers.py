@@ -5,16 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from optax_surgery._core import arguments, meshes
-from optax_surgery._core.boxes import (
-    is_box,
-    is_variable,
-    metadata_of_rows,
-    unboxed,
-    with_row_axis,
-)
+from optax_surgery._core.boxes import boxed_rows, is_box, unboxed, with_row_axis
 from optax_surgery._core.numerics import wide
 from optax_surgery._core.paths import PyTree
 from optax_surgery._core.transformation import is_empty
@@ -30,7 +25,7 @@ def zero_sums(tree: PyTree) -> PyTree:
 
 
 def stacked_zeros(
-    params: PyTree, rows: int, dtype_of: Callable[[Any], jnp.dtype], all_boxes: bool
+    params: PyTree, rows: int, dtype_of: Callable[[Any], jnp.dtype]
 ) -> PyTree:
     """Zeros of shape `[rows, *param.shape]`, with each row sharded as `params` is."""
 
@@ -44,13 +39,21 @@ def stacked_zeros(
     if is_empty(params):
         return jnp.zeros(())
     return jax.tree.map(
-        lambda x: _boxed_rows(x, stack(unboxed(x)), all_boxes), params, is_leaf=is_box
+        lambda x: boxed_rows(x, stack(unboxed(x))), params, is_leaf=is_box
     )
 
 
 def place_like(tree: PyTree, like: PyTree) -> PyTree:
     """Gives `tree` the shardings of `like`. It may hold typed keys."""
     return jax.tree.map(meshes.place_like, tree, like)
+
+
+def put_like(x: Any, like: Any) -> Any:
+    """Puts an array that was read, or made on the side, on the mesh of `like`."""
+    where = None if arguments.is_traced(like) else getattr(like, "sharding", None)
+    is_on_mesh = isinstance(where, NamedSharding) and isinstance(where.mesh, Mesh)
+    is_array = isinstance(x, jax.Array | np.ndarray)
+    return jax.device_put(x, where) if is_on_mesh and is_array else x
 
 
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
@@ -63,18 +66,3 @@ def cast_like(tree: PyTree, like: PyTree) -> PyTree:
 def add(total: PyTree, tree: PyTree) -> PyTree:
     """Adds, keeping the dtypes and shardings of `total`."""
     return jax.tree.map(jnp.add, total, cast_like(tree, total))
-
-
-def _boxed_rows(param: Any, rows: jax.Array, all_boxes: bool) -> Any:
-    """`[rows, *param.shape]`, boxed as `param` is, with no mesh axis for the rows."""
-    if is_variable(param):
-        box = jax.tree.map(lambda _: rows, param)
-        box.set_metadata(metadata_of_rows(param.get_metadata()))
-        return box
-    if not is_box(param):
-        return rows
-    from optax_surgery._core import (
-        linen_boxes,  # Flax is installed, or there'd be no box
-    )
-
-    return linen_boxes.boxed_rows(param, rows, all_boxes)

@@ -9,7 +9,7 @@ import optax
 from optax_surgery._core.numerics import divide
 
 # Finite, so that a task can come back.
-_LEAST_LOG = -1e30
+LEAST_LOG = -1e30
 _RECENT_STEPS = 1024
 
 
@@ -29,7 +29,7 @@ class MixtureMemory(NamedTuple):
 
 def uniform(sources: jax.Array, dtype: jnp.dtype) -> MixtureMemory:
     weights = sources.astype(dtype) / sources.sum(dtype=dtype)
-    logs = jnp.where(sources, jnp.log(weights.max()), _LEAST_LOG)
+    logs = jnp.where(sources, jnp.log(weights.max()), LEAST_LOG)
     means = weights, jnp.copy(weights), jnp.copy(weights)
     return MixtureMemory(logs, *means, jnp.zeros((), "int32"))
 
@@ -42,13 +42,13 @@ def reweight(
 ) -> MixtureMemory:
     """The live tasks share out the weight that they have; the rest keep theirs."""
     old, some = memory.log_weights, live | ~live.any()
-    logits = jnp.maximum(old + gains.astype(old.dtype), _LEAST_LOG)
-    logs = jax.nn.log_softmax(jnp.where(some, logits, _LEAST_LOG))
+    logits = jnp.maximum(old + gains.astype(old.dtype), LEAST_LOG)
+    logs = jax.nn.log_softmax(jnp.where(some, logits, LEAST_LOG))
     floor = divide(smoothing, live.sum(dtype=old.dtype))
     smoothed = (1 - smoothing) * jnp.exp(logs) + floor
     logs = jnp.where(floor > 0, jnp.log(jnp.where(floor > 0, smoothed, 1)), logs)
-    logs += jax.nn.logsumexp(jnp.where(some, old, _LEAST_LOG))
-    logs = jnp.where(live, jnp.maximum(logs, _LEAST_LOG), old)
+    logs += jax.nn.logsumexp(jnp.where(some, old, LEAST_LOG))
+    logs = jnp.where(live, jnp.maximum(logs, LEAST_LOG), old)
 
     steps = optax.safe_increment(memory.steps)
     few = (memory.steps % _RECENT_STEPS + 1).astype(logs.dtype)

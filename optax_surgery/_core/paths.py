@@ -34,6 +34,10 @@ def names(path: KeyPath) -> tuple[str, ...]:
     return tuple(keystr((key,), simple=True) for key in path)
 
 
+def by_name(tree: PyTree) -> dict[tuple[str, ...], Any]:
+    return {names(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
 def describe(path: KeyPath) -> str:
     return f"leaf {keystr(path)}" if path else "the root leaf"
 

@@ -4,9 +4,11 @@ import itertools
 import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from optax_surgery._diagnostics.metrics import name_tasks
 from optax_surgery._diagnostics.tally import Estimate, standard_errors
 
 SMALL_COSINE = 0.1
@@ -50,6 +52,13 @@ class Survey:
         chance = 0.05 / max(math.comb(len(names), 2), 2)
         fewest = np.minimum.outer(found.batches, found.batches)
         self._margins = standard_errors(fewest, chance) * self.errors
+
+    def names_as(self, task_names: Any) -> list[str]:
+        """Other names for the tasks, unless those are its own in another order."""
+        given = name_tasks(
+            self.names if task_names is None else task_names, len(self.names)
+        )
+        return self.names if set(given) == set(self.names) else given
 
     def __repr__(self) -> str:
         topics = self._on_lengths, self._on_noise, self._on_pairs, self._on_unknown

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from optax_surgery._core import arguments
+from optax_surgery._core import arguments, task_record
 from optax_surgery._core.numerics import divide, nan_where
 from optax_surgery._core.paths import PyTree, bare_leaves, names
+from optax_surgery._core.task_record import Found
+from optax_surgery._core.tasks import TaskSet, names_of_entries
 from optax_surgery._rows.geometry import TaskStats
 
 _COUNTS = ("steps_at_floor", "steps_at_ceiling")
@@ -45,9 +47,10 @@ def metrics(
     Args:
       opt_state: Any tree that holds the state of an aggregator, a graft or a balancer;
         or else the result of `task_stats`.
-      task_names: A name for each row, or the tree of losses, whose paths are then the
-        names. The default is the row's index. A list is used in its own order, while
-        dict keys are sorted.
+      task_names: Only for a state that doesn't know its tasks' names, whose default is
+        each row's index: a list of names, or the tree of losses. Under `jit`, a state
+        knows them only if they were its `num_tasks`. Otherwise they are matched to the
+        names that it has met, in whatever order they are given.
       summary: In place of each pair's cosine, give `task_cosines/mean`, `/min`,
         `/conflicts` (the share of pairs under 0) and `/alignment`, which is
         `2 |mean of the unit rows|^2 - 1`. They leave out masked and zero rows, and are
@@ -63,7 +66,9 @@ def metrics(
       >>> logged["task_norms/depth"], logged["task_cosines/depth/edges"]
       (2.0, -1.0)
     """
-    fields = read_fields(opt_state) or read_fields(_as_state(opt_state))
+    if not (fields := read_fields(opt_state)):
+        fields = read_fields(opt_state := as_state(opt_state))
+    records = task_record.find(opt_state)
     if not fields:
         raise ValueError(
             "opt_state holds no diagnostics. Pass the state of an optimizer with a "
@@ -74,7 +79,9 @@ def metrics(
     for (owner, field), arrays in fields.items():
         prefix = owner if sum(other == field for _, other in fields) > 1 else ()
         if field in _TASK_FIELDS:
-            entries = _by_task(field, arrays, task_names, summary)
+            entries = _by_task(
+                field, arrays, record_of(owner, records), task_names, summary
+            )
         elif field == "magnitude_norms":
             entries = _by_layer(graft_ratios(arrays, fields[owner, "direction_norms"]))
         else:
@@ -125,17 +132,21 @@ def graft_ratios(magnitudes: dict[Name, Any], directions: dict[Name, Any]) -> An
     return ratios if traced else jax.device_get(ratios)
 
 
+def record_of(owner: Name, records: dict[Name, Found]) -> Found | None:
+    """That of the nearest state around a field."""
+    around = (owner[:i] for i in reversed(range(len(owner) + 1)))
+    return next((records[x] for x in around if x in records), None)
+
+
 def name_tasks(task_names: Any, count: int) -> list[str]:
     if task_names is None:
         return list(map(str, range(count)))
-    if isinstance(task_names, Mapping) and len(task_names) == count:
-        task_names = arguments.task_keys(task_names)
-    elif isinstance(task_names, Mapping) or _holds_losses(task_names):
-        task_names = [
-            "/".join((*names(path), *map(str, index)))
-            for path, leaf in jax.tree.leaves_with_path(task_names)
-            for index in np.ndindex(np.shape(leaf))
-        ]
+    if isinstance(task_names, Mapping):
+        own = TaskSet.of(task_names, limited=False)
+        is_flat = own.count != count == len(task_names)  # its values are no losses
+        task_names = arguments.task_keys(task_names) if is_flat else own.names
+    elif _holds_losses(task_names):
+        task_names = names_of_entries(task_names)
     if isinstance(task_names, str | set) or not isinstance(task_names, Iterable):
         raise TypeError(f"task_names must be a sequence or dict, got {task_names!r}.")
     labels = list(map(str, task_names))
@@ -152,11 +163,39 @@ def _holds_losses(tree: Any) -> bool:
         return False
     if leaves[0] is tree:
         return np.ndim(tree) > 1 or arguments.is_traced(tree)
-    return any(isinstance(x, jax.Array | np.ndarray | Mapping) for x in tree)
+    is_named = TaskSet.of_tree("task_names", tree).names is not None
+    return is_named or any(isinstance(x, jax.Array | np.ndarray) for x in leaves)
+
+
+def with_names(array: Any, record: Found | None, task_names: Any) -> tuple[Any, Any]:
+    """The tasks' names, and `array`, whose every axis is by task, in their order."""
+    held = record and record.names
+    if held and task_names is None:
+        return list(held), array
+    labels = name_tasks(task_names, len(array))
+    if not record or task_names is None:
+        return labels, array
+    saved = task_record.encoded(held) if held else record.saved
+    xp: Any = jnp if arguments.is_traced(saved) else np
+    saved = xp.asarray(saved).reshape(-1, *saved.shape[-2:])[0]
+    same = (task_record.encoded(labels)[:, None] == saved[None]).all(axis=2)
+    differ = saved.any() & ~same.any(axis=1).all()
+    if held and differ:
+        raise ValueError(
+            f"task_names is {labels}, but the state's tasks are {list(held)}. Leave "
+            "task_names out."
+        )
+    order = xp.where(saved.any(), same.argmax(axis=1), xp.arange(len(labels)))
+    array = array[order][:, order] if array.ndim == 2 else array[order]
+    return labels, nan_where(differ, array.astype(float)) if xp is jnp else array
 
 
 def _by_task(
-    field: str, arrays: dict[Name, Any], task_names: Any, summary: bool
+    field: str,
+    arrays: dict[Name, Any],
+    record: Found | None,
+    task_names: Any,
+    summary: bool,
 ) -> Iterator[Any]:
     rank = 2 if field == "task_cosines" else 1
     for leaf, array in arrays.items():
@@ -165,7 +204,7 @@ def _by_task(
                 f"metrics takes one step's state, but {field} has shape {array.shape}. "
                 "Call it inside the scan or vmap, or index the state first."
             )
-        labels = name_tasks(task_names, len(array))
+        labels, array = with_names(array, record, task_names)
         if summary and rank == 2:
             for name, value in _summarize(array).items():
                 yield (field, name, *leaf), value
@@ -196,11 +235,18 @@ def _summarize(cosines: Any) -> dict[str, Any]:
 class _Probe(NamedTuple):
     task_norms: jax.Array
     task_cosines: jax.Array
+    tasks: task_record.Record
 
 
-def _as_state(tree: PyTree) -> PyTree:
+def as_state(tree: PyTree) -> PyTree:
+    """With the fields of a state for each `TaskStats`."""
+
+    def probe(stats: TaskStats) -> _Probe:
+        tasks = TaskSet(len(stats.norms), getattr(stats, "names", None))
+        return _Probe(stats.norms, stats.cosines, task_record.new(tasks))
+
     return jax.tree.map(
-        lambda x: _Probe(*x) if isinstance(x, TaskStats) else x,
+        lambda x: probe(x) if isinstance(x, TaskStats) else x,
         tree,
         is_leaf=lambda x: isinstance(x, TaskStats),
     )

@@ -14,10 +14,11 @@ from optax_surgery._core import arguments, meshes, prng
 from optax_surgery._core.boxes import loaded_nnx
 from optax_surgery._core.numerics import promoting
 from optax_surgery._core.paths import PyTree
+from optax_surgery._core.tasks import TaskSet
 from optax_surgery._diagnostics.findings import Survey
 from optax_surgery._diagnostics.metrics import name_tasks
 from optax_surgery._diagnostics.tally import Tally
-from optax_surgery._rows.reading import read_mask, read_rows
+from optax_surgery._rows.reading import read, read_mask
 from optax_surgery._rows.summaries import sketch_rows
 
 _FIRST_WAIT, _LONGEST_WAIT = 2.0, 30.0  # seconds between lines of progress
@@ -52,7 +53,7 @@ def survey(
       sketch_size: Each row is cut down to this many numbers, which adds an error of
         about `1 / sqrt(sketch_size)`. The host holds up to 256 bytes for each number
         and task, whatever the model's size.
-      task_names: As for `metrics`. By default they come from the tree of losses.
+      task_names: A name for each row, if the losses have none.
 
     Returns:
       An object that prints as a table and a few sentences. It has `names`, and NumPy
@@ -73,8 +74,7 @@ def survey(
     names: list[str] = []
 
     def measure(params: PyTree, *batch: Any) -> tuple[jax.Array, ...]:
-        losses, *arrays = _read(value_and_grads(params, *batch), size)
-        own = _names(losses, task_names, len(arrays[0]))
+        own, *arrays = _read(value_and_grads(params, *batch), size, task_names)
         if names and own != names:
             raise ValueError(
                 f"One batch has the tasks {names}, and another {own}. Give every batch "
@@ -132,8 +132,8 @@ def _check_arguments(value_and_grads: Any, batches: Any) -> None:
 
 
 @promoting
-def _read(result: Any, size: int) -> tuple[PyTree, jax.Array, jax.Array]:
-    """The losses, the rows' sketches, and which tasks are present."""
+def _read(result: Any, size: int, task_names: Any) -> tuple[Any, ...]:
+    """The tasks' names, the rows' sketches, and which tasks are present."""
     if not isinstance(result, tuple) or len(result) not in (2, 3):
         raise TypeError(
             "value_and_grads must return (losses, grads) or (losses, grads, "
@@ -141,7 +141,8 @@ def _read(result: Any, size: int) -> tuple[PyTree, jax.Array, jax.Array]:
             "value_and_task_grads, value_and_example_grads or value_and_mixed_grads."
         )
     losses, grads, *counts = result
-    rows, aux = read_rows(grads), None
+    rows, tasks, *_ = read(grads)
+    aux: Any = None
     if type(losses) is tuple and len(losses) == 2 and _size(losses[0]) == rows.count:
         losses, aux = losses
     if _size(losses) != rows.count:
@@ -150,33 +151,33 @@ def _read(result: Any, size: int) -> tuple[PyTree, jax.Array, jax.Array]:
             "gradients. Make it with value_and_task_grads, in place of "
             "jax.value_and_grad. After a vmap, collapse the two leading axes into one."
         )
-    mask = read_mask({"row_counts": counts[0] if counts else None}, rows.count)
-    sketches = meshes.replicate(sketch_rows(rows.masked(mask), size, prng.data(0)))
-    if mask is not None:
-        return losses, sketches, mask
-    if not (isinstance(aux, jax.Array) and aux.shape == (rows.count,)):
-        return losses, sketches, jnp.ones(rows.count, bool)
+    names = _names(tasks.names, losses, task_names, rows.count)
+    if counts:  # they came with the rows, so are in their order
+        rows = rows.masked(read_mask({"row_counts": counts[0]}, rows.count))
+    sketches = meshes.replicate(sketch_rows(rows, size, prng.data(0)))
+    if rows.mask is not None or getattr(aux, "shape", None) != (rows.count,):
+        return names, sketches, rows.live
     # This may be a metric. It is `task_means`' count where the rest is 0 as well.
     values = meshes.replicate(arguments.losses("losses", losses, rows.count))
     signs = (meshes.replicate(aux) != 0) | (values != 0) | (sketches != 0).any(axis=1)
-    return losses, sketches, signs
+    return names, sketches, signs
 
 
 def _size(losses: PyTree) -> int:
     return sum(map(jnp.size, jax.tree.leaves(losses)))
 
 
-def _names(losses: PyTree, task_names: Any, count: int) -> list[str]:
-    # A lone scalar has no path to be named by.
-    is_scalar = jax.tree_util.all_leaves([losses]) and not jnp.ndim(losses)
-    own = name_tasks(None if is_scalar else losses, count)
-    given = own if task_names is None else name_tasks(task_names, count)
-    if isinstance(losses, Mapping) and given != own and sorted(given) == sorted(own):
+def _names(own: Any, losses: PyTree, task_names: Any, count: int) -> list[str]:
+    if not (own := own or TaskSet.of_tree("the losses", losses).names):
+        # A lone scalar has no path to be named by.
+        places = None if arguments.is_scalar(losses) else losses
+        return name_tasks(places if task_names is None else task_names, count)
+    if task_names is not None and {*name_tasks(task_names, count)} != {*own}:
         raise ValueError(
-            f"task_names is {given}, but JAX puts the losses in the order {own}. Leave "
-            "task_names out, since the losses have names."
+            f"task_names is {task_names}, but the losses have the names {list(own)}. "
+            "Leave task_names out."
         )
-    return given
+    return list(own)
 
 
 def _with_progress(batches: Iterable[Any]) -> Iterator[Any]:

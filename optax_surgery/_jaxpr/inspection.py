@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from optax_surgery._core.paths import PyTree, refill
-from optax_surgery._jaxpr.graphs import Value, all_equations, equations_within, trace
+from optax_surgery._jaxpr.graphs import all_equations
 from optax_surgery._jaxpr.primitives import CHECKPOINT
 from optax_surgery._jaxpr.replay import is_ref
 
@@ -115,20 +115,6 @@ def _divides_length_1(equation: core.JaxprEqn) -> bool:
         for axis in jax.tree.leaves(axes)
         if length == 1
     )
-
-
-def used_as_keys(fn: Callable[[list[Any]], PyTree], arrays: list[Any]) -> list[bool]:
-    """Which of some uint32 `arrays` `fn` draws random numbers from."""
-    equations = trace(lambda *arrays: fn(list(arrays)), *arrays).equations
-    keys: set[Value] = set()
-    for equation in reversed(equations):
-        inner = equations_within(equation.params)
-        names = {equation.primitive.name, *(x.primitive.name for x in inner)}
-        if "random_wrap" in names or keys.intersection(equation.outputs):
-            keys |= {
-                x for x in equation.inputs if getattr(x.aval, "dtype", 0) == "uint32"
-            }
-    return [any(key.per_row and key.array is x for key in keys) for x in arrays]
 
 
 def constant_parts(

@@ -90,7 +90,3 @@ def run_now(fn: Callable[..., Any], *args: Any) -> Any:
     """Compiled ahead of time, it runs even if the caller is being traced."""
     with jax.debug_nans(False), jax.debug_infs(False):
         return jax.device_get(jax.jit(fn).lower(*args).compile()(*args))
-
-
-def has_effects(fn: Callable[[], Any]) -> bool:
-    return bool(jax.make_jaxpr(fn)().effects)

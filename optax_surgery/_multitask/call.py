@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from optax_surgery._core.paths import PyTree, Vector, refill
+from optax_surgery._core.tasks import TaskSet
+from optax_surgery._rows.named import labelled
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.trees import row_like
 
@@ -41,7 +43,9 @@ class Call:
       other_rows: Those of `other_grads`, from a second batch, or None.
       structure: That of the gradients' tree.
       params: As given, so perhaps None.
-      extra_args: As given.
+      extra_args: As given, in the order of `tasks`.
+      tasks: Those of the rows.
+      counts: The number of examples behind each row, or None.
     """
 
     rows: Rows
@@ -49,13 +53,16 @@ class Call:
     structure: Any
     params: PyTree
     extra_args: ExtraArgs
+    tasks: TaskSet
+    counts: jax.Array | None
 
     @property
     def live(self) -> jax.Array:
         return self.rows.live
 
     def as_tree(self, rows: Rows) -> PyTree:
-        return self.structure.unflatten(rows.for_user())
+        grads = self.structure.unflatten(rows.for_user())
+        return labelled(grads, self.tasks, self.counts)
 
     def like_params(self) -> PyTree:
         return row_like(self.as_tree(self.rows)) if self.params is None else self.params

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery._core import arguments, buffers, numerics
+from optax_surgery._core import buffers, numerics, preferences
 from optax_surgery._core.paths import PyTree
+from optax_surgery._core.task_record import Record
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask.call import ExtraArgs, Weights
 from optax_surgery._multitask.method import Aggregator, Method, Rule
@@ -29,6 +30,7 @@ class GramState(NamedTuple):
     task_norms: jax.Array
     task_cosines: jax.Array
     memory: Any
+    tasks: Record = None
 
 
 class Solution(NamedTuple):
@@ -40,7 +42,7 @@ class Solution(NamedTuple):
 
 
 def stateless(
-    num_tasks: NumTasks | TaskSet,
+    num_tasks: NumTasks,
     weigh: Callable[[Geometry], jax.Array],
     *,
     can_vmap: bool = True,
@@ -52,7 +54,7 @@ def stateless(
 
 
 def stateful(
-    num_tasks: NumTasks | TaskSet,
+    num_tasks: NumTasks,
     solve: Callable[..., Solution],
     init_memory: Callable[[jnp.dtype], Any] = lambda dtype: None,
     *,
@@ -95,7 +97,7 @@ def _guard(
     scale = solution.scale
     logged = weights if scale is None else numerics.saturate(weights * scale)
     memory = optax.tree.where(tasks.broken.any(), state.memory, solution.memory)
-    new_state = GramState(logged, *tasks.stats, memory)  # type: ignore[call-arg]
+    new_state = GramState(logged, tasks.stats.norms, tasks.stats.cosines, memory)
     return Weights(weights, scale, kept), buffers.cast_like(new_state, state)
 
 
@@ -103,27 +105,9 @@ def state_dtype(params: PyTree) -> jnp.dtype:
     return numerics.real_dtype(jax.tree.leaves(params))
 
 
-def read_preference(
-    num_tasks: NumTasks | TaskSet, preference: Any
-) -> tuple[TaskSet, Any]:
-    """The tasks, and their checked preferences as a vector or None."""
-    task_set = TaskSet.of(num_tasks, preference=preference)
-    if preference is None:
-        return task_set, None
-    count = task_set.count
-    return task_set, arguments.per_task("preference", preference, count, minimum=0)
-
-
 def with_preference(
     num_tasks: NumTasks, weigh: Callable[..., jax.Array], preference: Any
 ) -> Aggregator:
     """An aggregator from `weigh(tasks, preference) -> weights`."""
-    task_set, preference = read_preference(num_tasks, preference)
+    task_set, preference = preferences.read(num_tasks, preference)
     return stateless(task_set, lambda tasks: weigh(tasks, preference))
-
-
-def preferred(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
-    """The live tasks' preferences. The default is their mean."""
-    if preference is None:
-        return tasks.mean_weights
-    return jnp.where(tasks.live, preference.astype(tasks.dtype), 0)

@@ -3,6 +3,9 @@
 A user sees an Optax transformation. Its `update` carries a `Method`, which offers
 the same work in parts. A wrapper gets one from `Method.of`, and returns another. A
 foreign transformation, such as a chain, is adapted to the same interface there.
+
+A state's `tasks` field is None in all of these parts. Only the outermost method, the
+one that a user calls, keeps a record there.
 """
 
 import dataclasses
@@ -12,14 +15,15 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax
 import optax
 
-from optax_surgery._core import arguments, buffers
+from optax_surgery._core import arguments, buffers, task_record
 from optax_surgery._core.paths import PyTree, Vector, option_per_leaf
 from optax_surgery._core.tasks import TaskSet
 from optax_surgery._core.transformation import transformation
 from optax_surgery._multitask.call import Call, ExtraArgs, Weights
 from optax_surgery._rows.geometry import Geometry, measure
-from optax_surgery._rows.reading import read_rows
-from optax_surgery._rows.trees import as_update, is_factored_leaf, row_like
+from optax_surgery._rows.named import is_leaf
+from optax_surgery._rows.reading import read
+from optax_surgery._rows.trees import as_update, row_like
 
 Aggregator: TypeAlias = optax.GradientTransformationExtraArgs
 Init = Callable[[PyTree], Any]
@@ -69,7 +73,6 @@ class Method:
       weigh: `step` up to the weights, if it weights whole rows.
       rule: `weigh` from the geometry on, if it needs no more of the rows.
       on_leaves: Makes the same method with the geometry of only some leaves.
-      takes_boxes: Whether `per_leaf` gives `init` boxed leaves. Checkpoints fix this.
     """
 
     init: Init
@@ -79,7 +82,6 @@ class Method:
     weigh: Weigh | None = None
     rule: Rule | None = None
     on_leaves: Callable[[LeafMask], "Method"] | None = None
-    takes_boxes: bool = True
 
     @classmethod
     def from_weights(
@@ -111,7 +113,9 @@ class Method:
         code, own = getattr(tx.update, "surgery_method", (None, None))
         # `functools.wraps` copies it to a user's function, which must not be skipped.
         if own and code == getattr(tx.update, "__code__", None):
-            return dataclasses.replace(own, init=tx.init)
+            return dataclasses.replace(
+                own, init=lambda x: _with_tasks(tx.init(x), None)
+            )
 
         def step(call: Call, state: Any) -> tuple[Vector, Any]:
             extra_args = dict(call.extra_args)
@@ -124,28 +128,67 @@ class Method:
         return cls(tx.init, step, None)
 
     def as_aggregator(self) -> Aggregator:
-        tx = transformation(self.init, self._update)
+        tx = transformation(self._init, self._update)
         # An attribute, since `jax.named_call` and others need a plain function.
         vars(tx.update)["surgery_method"] = tx.update.__code__, self
         return tx
 
     def read(self, grads: PyTree, params: PyTree, extra_args: ExtraArgs) -> Call:
-        rows = read_rows(grads, params, extra_args, task_set=self.task_set)
+        rows, tasks, counts, extra_args = read(
+            grads, params, extra_args, task_set=self.task_set
+        )
         others = extra_args.get("other_grads") if self.is_paired else None
         if others is not None:
             like = row_like(grads) if params is None else params
             try:
-                others = read_rows(others, like, extra_args, task_set=self.task_set)
+                others = read(others, like, task_set=tasks).rows
             except ValueError as error:
                 raise ValueError(f"In other_grads: {error}") from error
-        structure = jax.tree.structure(grads, is_leaf=is_factored_leaf)
-        return Call(rows, others, structure, params, extra_args)
+            # A task counts only if both batches have it.
+            masks = [x.mask for x in (rows, others) if x.mask is not None]
+            mask = masks[0] & masks[-1] if masks else None
+            rows, others = rows.masked(mask), others.masked(mask)
+        structure = jax.tree.structure(grads, is_leaf=is_leaf)
+        return Call(rows, others, structure, params, extra_args, tasks, counts)
+
+    def _init(self, params: PyTree) -> Any:
+        state = self.init(params)
+        if not self.task_set:
+            return state
+        return _with_tasks(state, task_record.new(self.task_set))
 
     def _update(
         self, grads: PyTree, state: Any, params: PyTree, /, **extra_args: Any
     ) -> tuple[PyTree, Any]:
         call = self.read(grads, params, extra_args)
-        vector, new_state = self.step(call, state)
-        if self.task_set:  # a foreign state may hold anything, so is left as it comes
-            new_state = call.rows.replicate(buffers.cast_like(new_state, state))
-        return as_update(vector, grads, params), new_state
+        if not self.task_set:  # a foreign state may hold anything, so is left as it is
+            vector, state = self.step(call, state)
+            return as_update(vector, grads, params), state
+        record = factor = None
+        if hasattr(state, "tasks"):
+            record, factor = task_record.checked(state.tasks, call.tasks)
+        vector, new_state = self.step(call, _with_tasks(state, None))
+        new_state = buffers.cast_like(_with_tasks(new_state, record), state)
+        update = as_update(task_record.times(factor, vector), grads, params)
+        return update, call.rows.replicate(new_state)
+
+
+def _with_tasks(state: Any, record: task_record.Record) -> Any:
+    """A method that remembers nothing of any task has no such field."""
+    return state._replace(tasks=record) if hasattr(state, "tasks") else state
+
+
+def check_no_optimizer(state: Any, wrapper: str, others: str) -> None:
+    """Refuses the state of anything but one of our aggregators.
+
+    Nothing tells a chain that clips from one that ends in `optax.sgd`.
+    """
+    while hasattr(state, "hyperparams"):
+        state = state.inner_state
+    is_ours = type(state).__module__.startswith(__package__)
+    if not is_ours or hasattr(state, "microbatch"):
+        raise TypeError(
+            f"{wrapper} takes one aggregator, and no chain or optimizer: {others} "
+            f"would bypass it, and climb their losses. Put the rest after {wrapper}, "
+            "and make a method of your own with weight_by_gram."
+        )

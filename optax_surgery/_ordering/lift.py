@@ -13,7 +13,7 @@ from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._core.transformation import transformation
 from optax_surgery._ordering import state as ordering_state
 from optax_surgery._ordering.state import Memory, OrderingState
-from optax_surgery._rows.reading import read_rows
+from optax_surgery._rows.reading import read, read_rows
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import StoredRows
 from optax_surgery._rows.summaries import sketch_and_mean
@@ -50,7 +50,7 @@ def ordering(
     ) -> tuple[PyTree, OrderingState]:
         if params is None and sketch_size is None:
             params = state.memory.like_params()
-        rows = read_rows(updates, params, extra_args)
+        rows = read(updates, params, extra_args).rows
         if sketch_size is None:
             mean, state = step(rows, state)
         else:

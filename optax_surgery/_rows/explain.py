@@ -11,6 +11,7 @@ from optax_surgery._core.paths import PyTree, bare_leaves, names
 from optax_surgery._jaxpr import inspection, scans
 from optax_surgery._rows.lazy.leaf import Backward, is_lazy
 from optax_surgery._rows.lazy.rows import LazyRows
+from optax_surgery._rows.named import is_leaf
 from optax_surgery._rows.reading import read_rows
 from optax_surgery._rows.stored import Reduced
 
@@ -42,7 +43,7 @@ def explain_lazy(grads: PyTree) -> dict[str, str]:
             "grads must be lazy stacked gradients: take them with lazy=True."
         )
     rows = cast(LazyRows, read_rows(grads, local=True))
-    paths = [path for path, _ in bare_leaves(grads)]
+    paths = [path for path, _ in bare_leaves(grads, is_leaf=is_leaf)]
     backward, lines, held = rows.backward, {}, {}
 
     def look() -> None:

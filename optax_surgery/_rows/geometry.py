@@ -1,6 +1,6 @@
 """The lengths of the rows and the angles between them, at any scale."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,22 @@ class TaskStats(NamedTuple):
 
     norms: jax.Array
     cosines: jax.Array
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class NamedStats(TaskStats):
+    """Those of rows that have names. It is still a pair, and `metrics` reads them."""
+
+    names: tuple[str, ...] | None = None
+
+    def tree_flatten_with_keys(self) -> Any:
+        return list(zip(map(jax.tree_util.GetAttrKey, self._fields), self)), self.names
+
+    @classmethod
+    def tree_unflatten(cls, names: Any, arrays: Any) -> "NamedStats":
+        stats = cls(*arrays)
+        stats.names = names
+        return stats
 
 
 class Geometry(NamedTuple):

@@ -7,10 +7,12 @@ from optax_surgery._core import arguments, meshes, prng
 from optax_surgery._core.numerics import promoting
 from optax_surgery._core.paths import PyTree
 from optax_surgery._core.tasks import TaskSet
-from optax_surgery._rows.geometry import TaskStats, measure
-from optax_surgery._rows.reading import read_rows
+from optax_surgery._rows import named
+from optax_surgery._rows.factored.leaf import Factored
+from optax_surgery._rows.geometry import NamedStats, TaskStats, measure
+from optax_surgery._rows.reading import read, read_rows
 from optax_surgery._rows.summaries import norms_of, sketch_rows
-from optax_surgery._rows.trees import as_update, is_factored_leaf, refill_grads
+from optax_surgery._rows.trees import as_update, refill_grads
 
 
 @promoting
@@ -60,6 +62,7 @@ def combine(
 ) -> PyTree:
     """The sum of `weights[i]` times row i.
 
+    `weights` go by name, or are an array in the rows' order, as the other products are.
     A row that `row_mask` leaves out has no effect, even if it or its weight is NaN.
     In `shard_map`, the weights and the sum are of this device's rows.
 
@@ -70,9 +73,10 @@ def combine(
       >>> surgery.combine(jnp.array([[1.0, 0.0], [-1.0, 1.0]]), [2.0, 1.0]).tolist()
       [1.0, 1.0]
     """
-    rows = read_rows(grads, None, {"row_mask": row_mask}, local=True)
-    TaskSet(rows.count).check(weights=weights, row_mask=row_mask)
-    vector = arguments.vector("weights", weights, rows.count)
+    extra_args = {"row_mask": row_mask}
+    rows, tasks, *_ = read(grads, None, extra_args, local=True, counted=False)
+    tasks = tasks.meet(TaskSet.of_tree("weights", weights))
+    vector = arguments.vector("weights", tasks.arranged("weights", weights), rows.count)
     if jnp.iscomplexobj(vector):
         raise TypeError(f"weights must be real, got {vector.dtype}.")
     vector = jnp.where(rows.live, meshes.replicate(vector), jnp.zeros((), vector.dtype))
@@ -96,7 +100,9 @@ def task_stats(
       >>> stats.norms.tolist(), stats.cosines.tolist()
       ([2.0, 1.0], [[1.0, -1.0], [-1.0, 1.0]])
     """
-    return measure(read_rows(grads, params, {"row_mask": row_mask})).stats
+    rows, tasks, *_ = read(grads, params, {"row_mask": row_mask}, counted=False)
+    stats = measure(rows).stats
+    return NamedStats.tree_unflatten(tasks.names, stats) if tasks.names else stats
 
 
 @promoting
@@ -146,6 +152,8 @@ def sketch(
 def to_dense(grads: PyTree) -> PyTree:
     """Stacked gradients as plain arrays, however they are held.
 
+    Plain arrays have no names and no counts, so an aggregator takes them by position.
+
     Returns:
       A tree like the parameters, whose leaves are `[rows, *param.shape]`.
 
@@ -164,4 +172,5 @@ def is_factored(grads: PyTree) -> PyTree:
     Returns:
       A tree like the parameters, which is True at each factored leaf.
     """
-    return jax.tree.map(is_factored_leaf, grads, is_leaf=is_factored_leaf)
+    leaves = map(named.held, jax.tree.leaves(grads, is_leaf=named.is_leaf))
+    return refill_grads(grads, [isinstance(x, Factored) for x in leaves])

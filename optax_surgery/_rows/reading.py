@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,18 @@ from jax import lax
 from jax.tree_util import KeyPath
 
 from optax_surgery._core import arguments, meshes
+from optax_surgery._core.numerics import nan_where, widen
 from optax_surgery._core.paths import PyTree, bare_leaves, describe, names
-from optax_surgery._core.tasks import TaskSet
+from optax_surgery._core.tasks import TaskSet, per_task_arguments
+from optax_surgery._rows import carried_counts, named
 from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.factored.leaf import Factored
 from optax_surgery._rows.lazy.leaf import Backward, Lazy, is_lazy
 from optax_surgery._rows.lazy.rows import LazyRows
 from optax_surgery._rows.leaf import Leaf
+from optax_surgery._rows.reordered import Reordered
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import StoredRows
-from optax_surgery._rows.trees import is_factored_leaf
 
 _REMEDY = (
     "Gradients must be stacked, [rows, *param.shape]: take them with "
@@ -30,15 +32,28 @@ _REMEDY = (
 )
 
 
-class RowCountError(ValueError):
-    """The gradients don't have `num_tasks` rows."""
+class Reading(NamedTuple):
+    """Stacked gradients and what came with them, all in the order of `tasks`.
 
-    def __init__(self, message: str, num_tasks: int = 0) -> None:
-        super().__init__(message)
-        self.num_tasks = num_tasks
+    Attributes:
+      rows: Masked by `row_mask` and by `counts`.
+      tasks: What the factory, the rows and the extra arguments say of them.
+      counts: `row_counts`, or else those that the rows carry, or None.
+      extra_args: As given, but for that order.
+    """
+
+    rows: Rows
+    tasks: TaskSet
+    counts: jax.Array | None
+    extra_args: dict[str, Any]
 
 
-def read_rows(
+def read_rows(*args: Any, **kwargs: Any) -> Rows:
+    """For a product, in which an absent task's zero row may as well count."""
+    return read(*args, **kwargs, counted=False).rows
+
+
+def read(
     grads: PyTree,
     params: PyTree = None,
     extra_args: Mapping[str, Any] | None = None,
@@ -46,17 +61,20 @@ def read_rows(
     task_set: TaskSet | None = None,
     like: str = "params",
     local: bool = False,
-) -> Rows:
+    counted: bool = True,
+) -> Reading:
     """Checks `grads` against whatever is given. `like` names `params` in errors.
 
     `local` is for a reader that takes nothing from other devices, and so needn't know
     what `shard_map` divides. Without `params`, it gets this device's rows.
+    `counted` is whether to read the counts that mixed rows carry.
     """
-    entries = bare_leaves(grads, is_leaf=is_factored_leaf)
+    entries = bare_leaves(grads, is_leaf=named.is_leaf)
     if not entries:
         raise ValueError(f"The gradients hold no arrays. {_REMEDY}")
     paths = [path for path, _ in entries]
-    leaves = [_read_leaf(path, value) for path, value in entries]
+    leaves = [_read_leaf(path, named.held(value)) for path, value in entries]
+    _check_no_losses(entries, params)
     backward = _common_backward(paths, leaves) if is_lazy(grads) else None
     varying = [
         meshes.varying(*jax.tree.leaves(x.param if backward else x)) for x in leaves
@@ -69,19 +87,76 @@ def read_rows(
         row_axes = _row_axes_without_params(leaves, varying, backward, num_tasks)
     count = _count_rows(paths, leaves, num_tasks, row_axes)
     if num_tasks is not None and count != num_tasks:
-        raise RowCountError(
+        raise ValueError(
             f"The gradient at {describe(paths[0])} has {count} rows, but num_tasks is "
             f"{num_tasks}. Set num_tasks to the number of losses, nested ones "
             "included, or has_aux=True if one is only a metric. A loss that is an "
             "array gives a row for each entry: take its mean."
-            f"{f' {_REMEDY}' if params is None else ''}",
-            num_tasks,
+            f"{f' {_REMEDY}' if params is None else ''}"
         )
-    (task_set or TaskSet(count)).check_call(extra_args or {})
-    mask = read_mask(extra_args or {}, count, row_axes)
+    nodes = [x for _, x in entries if isinstance(x, named.Named)]
+    own, extra_args = _tasks_of(nodes, count), dict(extra_args or {})
+    given = per_task_arguments(extra_args, count)
+    tasks, given = (task_set or TaskSet(count)).match(own, given)
+    places = tasks.places_in(own)
+    if places is not None and row_axes:
+        raise ValueError(
+            "In shard_map, rows that are divided between devices can't be reordered. "
+            f"List the tasks in the rows' own order, {list(own.names or ())}."
+        )
+
+    carried = [x.counts for x in nodes if x.counts is not None]
+    if counted and carried and "row_counts" not in given:
+        counts = _unpack(carried, leaves)
+        given["row_counts"] = counts if places is None else counts[places]
+    rows: Any = StoredRows(leaves, None, count, row_axes)
     if backward:
-        return LazyRows(backward, [x.index for x in leaves], mask, count, row_axes)
-    return StoredRows(leaves, mask, count, row_axes)
+        rows = LazyRows(backward, [x.index for x in leaves], None, count, row_axes)
+    if places is not None:
+        rows = Reordered(rows, places)
+    return Reading(
+        rows.masked(read_mask(given, count, row_axes)),
+        tasks,
+        read_counts(given, count, row_axes),
+        {name: given.get(name, x) for name, x in extra_args.items()},
+    )
+
+
+def _check_no_losses(entries: list[tuple[KeyPath, Any]], params: PyTree) -> None:
+    bare = [path for path, x in entries if not named.is_leaf(x) and x.ndim == 1]
+    if bare and params is None and any(isinstance(x, named.Named) for _, x in entries):
+        raise TypeError(
+            f"The gradients have a plain vector at {describe(bare[0])}, as the pair "
+            "(losses, grads) has. Pass its second part, or else params too."
+        )
+
+
+def _tasks_of(nodes: list[named.Named], count: int) -> TaskSet:
+    found = {x.label.tasks for x in nodes} or {None}
+    if len(found) > 1:
+        raise ValueError(
+            "The leaves of the gradients are of different tasks. Take them all from "
+            "one call, or make them plain arrays with to_dense."
+        )
+    # Some may have been picked out, or put together with others.
+    (tasks,) = found
+    return tasks if tasks and tasks.count == count else TaskSet(count)
+
+
+def _unpack(carried: list[jax.Array], leaves: list[Any]) -> jax.Array:
+    """The counts that the rows carry. If they are lost, one of `leaves` gets NaNs."""
+    counts, are_lost = carried_counts.unpack(carried)
+    dense = [i for i, x in enumerate(leaves) if isinstance(x, Dense) and x.width]
+    for i in sorted(dense, key=lambda i: leaves[i].width)[:1]:
+        spoilt = are_lost & (leaves[i].array != 0)
+        if not arguments.is_traced(spoilt) and spoilt.any():
+            raise ValueError(
+                "These rows carried their tasks' counts, which a tree.map has spoilt, "
+                "as adding noise or a cast to float16 does. Pass row_counts= as well."
+            )
+        x = leaves[i].array
+        leaves[i] = Dense(x * nan_where(spoilt, jnp.ones_like(x.real)))
+    return counts
 
 
 def _common_backward(paths: list[KeyPath], leaves: list[Any]) -> Backward:
@@ -239,6 +314,21 @@ def _all_rows(name: str, values: Any, row_axes: meshes.Axes) -> Any:
             "Divide it as the rows are, or pass it whole."
         )
     return meshes.all_gather(values, axes)
+
+
+def read_losses_and_mask(
+    task_set: TaskSet, row_mask: Any, **given: Any
+) -> tuple[TaskSet, jax.Array, list[jax.Array]]:
+    """The tasks, which are live, and each of the `given` losses as a vector."""
+    (name, losses), *_ = given.items()
+    own = TaskSet.of_tree(name, losses)
+    others = {
+        k: x for k, x in (given | {"row_mask": row_mask}).items() if x is not None
+    }
+    tasks, arranged = task_set.match(own, others)
+    vectors = [widen(arguments.losses(x, arranged.get(x), tasks.count)) for x in given]
+    mask = read_mask(arranged, tasks.count)
+    return tasks, jnp.ones(tasks.count, bool) if mask is None else mask, vectors
 
 
 def read_losses(extra_args: dict[str, Any], count: int, dtype: jnp.dtype) -> jax.Array:

@@ -30,8 +30,12 @@ class Rows(Protocol):
         """The dtype of weights and inner products."""
 
     @property
+    def mask(self) -> jax.Array | None:
+        """Which rows count, or None for all of them."""
+
+    @property
     def live(self) -> jax.Array:
-        """Which rows count."""
+        """The same, as an array in any case."""
 
     def gram(self) -> jax.Array:
         """The inner products between rows, which may overflow."""

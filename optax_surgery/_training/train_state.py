@@ -9,6 +9,7 @@ import optax
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import per_row
 from optax_surgery._core.paths import FP8, PyTree, is_fp8, refill
+from optax_surgery._rows import named
 from optax_surgery._rows.lazy.leaf import is_lazy
 from optax_surgery._rows.reading import read_rows
 
@@ -36,7 +37,8 @@ def apply_gradients(train_state: Any, grads: PyTree, **extra_args: Any) -> Any:
     )
     if is_fp8(grads):
         old = train_state.params[FP8]
-        grads = {**grads, FP8: _largest(grads[FP8], old, extra_args)}
+        rest = {x: named.without_scales(grads[x]) for x in grads if x != FP8}
+        grads = {**rest, FP8: _largest(grads[FP8], old, extra_args)}
     stepped = train_state.replace(tx=bound).apply_gradients(grads=grads)
     return stepped.replace(tx=train_state.tx)
 
@@ -50,10 +52,11 @@ def _largest(stacked: PyTree, old: PyTree, extra_args: dict[str, Any]) -> PyTree
         )
     if list(map(jnp.shape, leaves)) == list(map(jnp.shape, before)):
         return stacked
-    rows = read_rows(stacked, old, extra_args).stored()
+    masks = {x: extra_args.get(x) for x in ("row_mask", "row_counts")}
+    rows = read_rows(stacked, old, masks).stored()
 
     def reduce(x: jax.Array, otherwise: jax.Array) -> jax.Array:
         largest = jnp.max(x, axis=0, where=per_row(rows.live, x), initial=0)
         return jnp.where(rows.live.any(), largest, otherwise)
 
-    return refill(stacked, list(map(reduce, rows.arrays(), before)))
+    return refill(old, list(map(reduce, rows.arrays(), before)))

@@ -122,7 +122,7 @@ def test_shared_arguments_keys_and_narrow_ids():
     _, rows, totals = f(W, IDS.astype(np.uint8), 2.0, keys, X.T, counts=counts)
     each = jax.vmap(jax.grad(noisy), (None, None, 0, 0))(W, 2.0, keys, X)
     table, expected = shares(IDS, counts.astype(int), 300)
-    assert_close(rows, table @ np.float64(each))
+    assert_close(np.asarray(rows), table @ np.float64(each))
     assert_equal(totals, expected)
 
 
@@ -139,7 +139,7 @@ def test_rows_have_the_dropout_masks_of_the_losses(generator, chunk_size):
     )
     f = surgery.value_and_mixed_grads(dropped, TASKS, chunk_size=chunk_size)
     expected = jax.jit(jax.jacfwd(lambda w: f(w, IDS, keys, X)[0]))(W)
-    assert_close(jax.jit(f)(W, IDS, keys, X)[1], expected)
+    assert_close(np.asarray(jax.jit(f)(W, IDS, keys, X)[1]), expected)
 
 
 @pytest.mark.long
@@ -216,7 +216,6 @@ def test_multi_steps_weights_calls_by_their_counts(unit):
     for row, count in (4.0, 1), (0.0, 3), (8.0, 1):
         counts = np.array([unit]) * count
         update, state = tx.update(jnp.array([row]), state, row_counts=counts)
-        assert state.row_counts.dtype == jnp.int32
     assert_close(update, 12 / 5)
 
 
@@ -238,12 +237,16 @@ def test_only_the_ratios_of_the_counts_matter(unit):
     assert_close(totals, np.minimum(float(unit) * np.float64(small), most))
 
 
+def with_plain_rows(result):
+    return result[0], surgery.to_dense(result[1]), *result[2:]
+
+
 def test_any_id_is_padding_where_the_count_is_zero():
     f = surgery.value_and_mixed_grads(jnp.multiply, 2)
     arguments = 1.0, np.array([0, -100, 1, 7]), jnp.array([1, jnp.nan, 3, 4])
     for run in f, jax.jit(f):
         result = run(*arguments, counts=np.array([2, 0, 1, 0]))
-        assert_equal(result, tuple(np.array([[1, 3], [1, 3], [2, 1]])))
+        assert_equal(with_plain_rows(result), tuple(np.array([[1, 3], [1, 3], [2, 1]])))
 
 
 @pytest.mark.parametrize("options", [{}, {"lazy": True}, {"chunk_size": 1}], ids=str)

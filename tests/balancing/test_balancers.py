@@ -39,7 +39,7 @@ def test_contract(name):
     for i in range(1, 4):
         eager, value, _ = step(balancer, eager, dict(zip("cba", (LOSSES + i)[::-1])))
         compiled, compiled_value, _ = compiled_step(balancer, compiled, LOSSES + i)
-        assert_close((compiled, compiled_value), (eager, value), 1e-4)
+        assert_close((compiled[:2], compiled_value), (eager[:2], value), 1e-4)
     assert types_of(eager) == types_of(jax.eval_shape(balancer.init))
     saved = flax.serialization.to_bytes(eager)
     assert_equal(flax.serialization.from_bytes(balancer.init(), saved), eager)
@@ -127,12 +127,12 @@ def test_the_wrong_number_of_losses(name):
 def test_dicts_must_name_the_same_tasks(name, option):
     balancer = getattr(surgery, name)(2, **{option: {"main": 0.5, "aux": 0.1}})
     state, losses = balancer.init(), {"main": 1.0, "aux": 2.0}
-    assert_equal(balancer.loss(state, losses), balancer.loss(state, [2.0, 1.0]))
-    for others in ({"main": 1.0, "side": 2.0}, collections.OrderedDict(losses)):
-        with pytest.raises(ValueError, match=rf"{option} has \['aux', 'main'\]"):
-            balancer.loss(state, others)
-        with pytest.raises(ValueError, match="but new_losses has"):
-            balancer.update(state, losses, others)
+    for same in jnp.array([2.0, 1.0]), collections.OrderedDict(losses):
+        assert_equal(balancer.loss(state, losses), balancer.loss(state, same))
+    with pytest.raises(ValueError, match="losses goes by position"):
+        balancer.loss(state, [1.0, 2.0])
+    with pytest.raises(ValueError, match=rf"aren't those of {option}: \['side'\]"):
+        balancer.loss(state, {"main": 1.0, "side": 2.0})
 
 
 def test_a_balancer_used_as_an_optimizer_says_what_it_is():

@@ -163,17 +163,18 @@ def test_one_spike_is_soon_forgotten(task):
     [
         ([np.inf, 0.5], {"fit": 3.0, "drift": 1.0}),
         ({"fit": np.inf, "drift": 0.5}, [3.0, 1.0]),
+        ({"fit": np.inf, "drift": 0.5}, np.array([3.0, 1.0])),
     ],
 )
 def test_an_unsorted_dict_is_not_paired_with_a_list(budgets, losses, method):
     balancer = surgery.loss_budget(2, budgets=budgets)
-    with pytest.raises(ValueError, match="Give both as dicts"):
+    with pytest.raises(ValueError, match="num_tasks as a list of the"):
         getattr(balancer, method)(balancer.init(), losses)
 
 
 def test_a_misspelt_name_is_reported_before_the_order():
-    balancer = surgery.loss_budget({"drift": 0, "fit": 0}, budgets=[0.5, np.inf])
-    with pytest.raises(ValueError, match=r"has the tasks.*'Drift'"):
+    balancer = surgery.loss_budget(["drift", "fit"], budgets=[0.5, np.inf])
+    with pytest.raises(ValueError, match=r"'Drift'. are only"):
         balancer.loss(balancer.init(), {"fit": 3.0, "Drift": 1.0})
 
 
@@ -184,7 +185,7 @@ def test_a_misspelt_name_is_reported_before_the_order():
         ([np.inf, np.nan], ValueError, "positive limit"),
         ([-np.inf, 1], ValueError, "positive limit"),
         ([1, 2], ValueError, "none to minimise"),
-        ([None, 1], TypeError, "inf for each to minimise"),
+        ([None, 1], ValueError, "inf for each to minimise"),
         (["inf", "1e-3"], TypeError, "of numbers"),
         (0.1, ValueError, "inf for each to minimise"),
         ({"old": 0.1}, ValueError, "inf for each to minimise"),

@@ -1,7 +1,5 @@
 """Tasks by name: `num_tasks` as a dict, and the dicts that are checked against it."""
 
-import collections
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -17,7 +15,7 @@ TASKS = dict.fromkeys("abcd")
 GRADS = random_tree(0, (6,), (ROWS,))
 PAIR = {"depth": None, "edges": None}
 MISSPELT = {"depth": 1, "Edges": 0}
-MISMATCH = r"\['Edges', 'depth'\].*\['depth', 'edges'\]|\['depth', 'edges'\].*'Edges'"
+MISMATCH = r"\['[Ee]dges'\] are only in the first, and \['[Ee]dges'\] only"
 
 
 def trace(tx, grads=GRADS[:2], **extra):
@@ -25,23 +23,22 @@ def trace(tx, grads=GRADS[:2], **extra):
 
 
 @pytest.mark.parametrize("row", METHODS, ids=str)
-def test_every_method_takes_a_dict_and_checks_each_call(row):
-    tx, mask = row.build(num_tasks=TASKS), dict.fromkeys("dcba", True)
+def test_every_method_takes_names_and_checks_each_call(row):
+    tx, mask = row.build(num_tasks=list(TASKS)), {x: x != "d" for x in "dcba"}
     by_name, by_count = (
-        trace(x, GRADS, row_mask=mask, **extra_args()) for x in (tx, row.tx)
+        aggregate(x, GRADS, row_mask=y, **extra_args())
+        for x, y in [(tx, mask), (row.tx, [True, True, True, False])]
     )
-    assert str(by_name) == str(by_count)
+    assert_equal(by_name, by_count)
     for name in ("row_mask", "row_counts", "task_losses"):
-        with pytest.raises(
-            ValueError, match=f"{name} has the tasks.*but num_tasks has"
-        ):
+        with pytest.raises(ValueError, match=f"of {name} aren't those of num_tasks"):
             trace(tx, GRADS, **{name: dict.fromkeys("abcD", True)})
 
 
 @pytest.mark.parametrize("name", BALANCERS)
 def test_every_balancer_takes_a_dict(name):
     balancer = build_balancer(name, PAIR)
-    for losses, mask in ((MISSPELT, None), ([1.0, 2.0], MISSPELT)):
+    for losses, mask in ((MISSPELT, None), (jnp.ones(2), MISSPELT)):
         with pytest.raises(ValueError, match=MISMATCH):
             balancer.loss(balancer.init(), losses, row_mask=mask)
 
@@ -59,12 +56,10 @@ def test_every_balancer_takes_a_dict(name):
 )
 def test_options_are_checked_against_num_tasks_and_the_call(name, option):
     factory = getattr(surgery, name)
-    with pytest.raises(ValueError, match=f"{option} has the tasks {MISMATCH}"):
+    with pytest.raises(ValueError, match=f"of {option} aren't.*{MISMATCH}"):
         factory(PAIR, **{option: MISSPELT})
     with pytest.raises(ValueError, match=MISMATCH):
         trace(factory(2, **{option: MISSPELT}), task_losses=dict.fromkeys(PAIR, 1.0))
-    with pytest.raises(ValueError, match="an OrderedDict for both"):
-        factory(PAIR, **{option: collections.OrderedDict(edges=1, depth=0)})
 
 
 @pytest.mark.parametrize(
@@ -87,7 +82,7 @@ def test_wrappers_keep_the_check(wrap):
 
 
 def test_feature_surgery_checks_the_keys_of_its_heads():
-    tx = optax.chain(surgery.weighted_sum(2, weights=MISSPELT), optax.clip(1.0))
+    tx = surgery.weighted_sum(2, weights=MISSPELT)
     method = surgery.feature_surgery(lambda w: w, lambda _, h: dict(zip(PAIR, h)), tx)
     with pytest.raises(ValueError, match=MISMATCH):
         method.value_and_grad(jnp.ones(2), method.init(jnp.ones(2)))
@@ -104,18 +99,20 @@ def test_the_dicts_of_one_call_must_agree():
 
 def test_mixed_grads_take_a_dict():
     f = surgery.value_and_mixed_grads(lambda w, x: w * x, PAIR)
-    assert_equal(f(1.0, jnp.array([1]), jnp.array([3.0]))[1], [0, 3])
+    assert_equal(surgery.to_dense(f(1.0, jnp.array([1]), jnp.array([3.0]))[1]), [0, 3])
 
 
 def test_the_primary_task_is_any_row_or_key():
     order, tau = jnp.array([2, 0, 1, 3]), [0.1, 0.5, 0.9]
     expected = aggregate(surgery.pcd(ROWS, tau=tau), GRADS[order])
     assert not jnp.allclose(expected, aggregate(surgery.pcd(ROWS, tau=tau), GRADS))
-    for primary in (2, "c"):
-        tx = surgery.pcd(TASKS, primary=primary, tau=dict(zip("abd", tau)))
+    for tasks, primary in (list(TASKS), 2), (TASKS, "c"):
+        tx = surgery.pcd(tasks, primary=primary, tau=dict(zip("abd", tau)))
         assert_close(aggregate(tx, GRADS), expected)
-    with pytest.raises(ValueError, match=r"\['b', 'c', 'd'\] besides the primary"):
-        surgery.pcd(TASKS, tau=dict(zip("abd", tau)))
+    with pytest.raises(ValueError, match=r"but for the primary one: \['a'\]"):
+        surgery.pcd(list(TASKS), tau=dict(zip("abd", tau)))
+    with pytest.raises(ValueError, match="give num_tasks as the names"):
+        surgery.pcd(ROWS, tau=dict(zip("bcd", tau)))
     for tasks, primary in ((TASKS, "C"), (TASKS, 4), (4, "c")):
         with pytest.raises(ValueError, match="primary must be a row from 0 to 3"):
             surgery.pcd(tasks, primary=primary)

@@ -324,11 +324,13 @@ def test_names_follow_the_losses_and_a_named_tuple_is_one_argument():
     assert found.names == ["walk/policy", "walk/value"]
 
 
-def test_the_losses_own_names_in_another_order_are_refused():
+def test_the_losses_own_names_are_matched_in_any_order():
     f = surgery.value_and_task_grads(lambda w, x: {"small": w @ x, "big": 9 * w @ x})
     batches = draws(0, [[1.0]], 1, 5, 2)[:, 0]
-    with pytest.raises(ValueError, match=r"in the order \['big', 'small'\]"):
-        surgery.survey(f, jnp.zeros(2), batches, task_names=["small", "big"])
+    found = surgery.survey(f, jnp.zeros(2), batches, task_names=["small", "big"])
+    assert found.names == ["big", "small"] and found.noise[0] > found.noise[1]
+    with pytest.raises(ValueError, match="Leave task_names out"):
+        surgery.survey(f, jnp.zeros(2), batches, task_names=["Small", "Big"])
 
 
 def test_it_warns_of_batches_that_repeat():

@@ -19,7 +19,7 @@ ALL = np.ones(ROWS, bool)
 REMEMBER_TASKS = named(
     "gradvac gradnorm pcd doge modo sdmgrad own_method excess_mtl crmogm"
 )
-DIAGNOSTICS = ("task_weights", "task_norms", "task_cosines")
+DIAGNOSTICS = ("'tasks'", "task_weights", "task_norms", "task_cosines")
 
 
 def rows_at(step):

@@ -1,8 +1,8 @@
 """Saved states must open, whole, and go on as the run that saved them did.
 
-A failure here means that users' checkpoints would break: keep the layout, or ship a
-migration. `python -m tests.every_transform.test_checkpoints` saves the states of new
-transforms only.
+A failure here means that users' checkpoints would break: keep the layout, or add to
+the migration. `python -m tests.every_transform.test_checkpoints` saves the states of
+new transforms only.
 """
 
 import functools
@@ -73,17 +73,20 @@ def go_on(step, state):
     return outputs
 
 
-def layout(state_dict):
-    return jax.tree.map(lambda x: (x.shape, x.dtype), state_dict)
+def layout(state):
+    return jax.tree.map(lambda x: (x.shape, x.dtype), state)
 
 
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_a_saved_state_loads_and_continues(name):
     init, step = SUBJECTS[name]
     saved = flax.serialization.msgpack_restore((SAVED / f"{name}.msgpack").read_bytes())
-    assert layout(saved) == layout(flax.serialization.to_state_dict(init()))
+    state = surgery.restore(
+        lambda x: flax.serialization.from_state_dict(x, saved), init()
+    )
+    assert layout(state) == layout(init())
 
-    outputs = go_on(step, flax.serialization.from_state_dict(init(), saved))
+    outputs = go_on(step, state)
     expected = json.loads((SAVED / f"{name}.json").read_text())
     assert_close(*([np.array(x) for x in side] for side in (outputs, expected)), 1e-3)
 

@@ -1,7 +1,6 @@
 """Transforms inside `nnx.Optimizer`, which keeps their states in its variables."""
 
 import flax.linen as nn
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import optax
@@ -118,22 +117,17 @@ def test_stacked_state_has_the_sharding_of_its_parameter_under_to_linen():
     mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
     init = nnx.with_partitioning(nnx.initializers.ones, (None, "x"))
     model = nnx.bridge.to_linen(nnx.Linear, 3, 2, kernel_init=init)
-    inner = surgery.per_leaf(surgery.excess_mtl(2, all_boxes=True))
-    tx = surgery.multi_steps(inner, 2, every_k=1, all_boxes=True)
+    inner = surgery.per_leaf(surgery.excess_mtl(2))
+    tx = surgery.multi_steps(inner, 2, every_k=1)
     with jax.set_mesh(mesh):
         params = model.init(zoo.KEY, jnp.ones(3))["params"]
         grads = jax.tree.map(lambda x: jnp.stack([x, x]), params)
         update, state = jax.jit(tx.update)(grads, tx.init(params), params)
         specs = nn.get_partition_spec(state)
         assert nn.get_partition_spec(params)["kernel"] == jax.P(None, "x")
-        with pytest.warns(UserWarning, match="all_boxes=True"):
-            as_released = surgery.excess_mtl(2).init(params).root_sum_squares
-    assert isinstance(as_released["kernel"], jax.Array)
     assert specs.accumulated["kernel"] == jax.P(None, None, "x")
     assert specs.inner_state.root_sum_squares["kernel"] == jax.P(None, None, "x")
     assert_close(update, params)
-    written = flax.serialization.to_state_dict(state)["accumulated"]["kernel"]
-    assert written.shape == (2, 3, 2)
 
 
 def test_a_parameter_named_value_is_not_its_own_box():

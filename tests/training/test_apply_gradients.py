@@ -45,6 +45,13 @@ def test_fp8_maxima_are_those_of_the_whole_batch():
     idle = surgery.apply_gradients(state, grads, row_mask=np.zeros(3, bool))
     assert_equal(idle.params, state.params)
 
+    for rows in (
+        grads,
+        surgery.value_and_example_grads(loss, lazy=True)(variables, x)[1],
+    ):
+        with pytest.raises(TypeError, match=r"fp8.*surgery\.apply_gradients"):
+            state.apply_gradients(grads=rows)
+
     lazy = surgery.value_and_example_grads(loss, lazy=True)(variables, x)[1]
     with pytest.raises(TypeError, match=r"fp8.*lazy=False"):
         surgery.apply_gradients(state, lazy)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from optax_surgery._core import arguments
+from optax_surgery._core import arguments, preferences
 from optax_surgery._core.numerics import divide
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
@@ -37,7 +37,7 @@ def aligned_mtl(
     keeps such a task as float64 would.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       preference: Non-negative weights, used as given. The default is the mean.
       scale_mode: s is the `"min"`, the lower `"median"` or the root mean square
         (`"rmse"`) of the singular values that aren't zero.
@@ -64,7 +64,7 @@ class _Alignment(NamedTuple):
 
 @jax.jit(static_argnames="scale_mode")
 def _weigh(tasks: Geometry, preference: jax.Array | None, scale_mode: str) -> jax.Array:
-    target = lift.preferred(tasks, preference)
+    target = preferences.weights(preference, tasks.live, tasks.dtype)
     return _weights(
         scale_mode, tasks.cosines, tasks.relative_norms, target, tasks.num_live
     )

@@ -34,7 +34,7 @@ def cagrad(num_tasks: NumTasks, *, c: arguments.Scalar = 0.4) -> Aggregator:
     or opposite rows, `d` is the one closest to g0.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       c: The ball's radius as a fraction of `|g0|`. 0 gives the mean.
 
     Returns:

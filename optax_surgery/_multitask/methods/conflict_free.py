@@ -2,7 +2,7 @@
 
 import jax
 
-from optax_surgery._core import arguments
+from optax_surgery._core import arguments, preferences
 from optax_surgery._core.numerics import divide
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
@@ -23,7 +23,7 @@ def conflict_free(
     positive only for independent rows.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       preference: Makes the cosine with task i proportional to `preference[i]`.
 
     Returns:
@@ -38,7 +38,7 @@ def conflict_free(
 
 @jax.jit
 def _weigh(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
-    target = lift.preferred(tasks, preference)
+    target = preferences.weights(preference, tasks.live, tasks.dtype)
     lengths = pseudo_solve(tasks.cosines, divide(target, target.max()))
     overlaps = tasks.cosines @ lengths
     stretch = divide(tasks.relative_norms @ overlaps, lengths @ overlaps)

@@ -28,10 +28,10 @@ def doge(
     it; this does none of those.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       step_size: The paper's eta over mu. It is in units of one over a squared gradient,
         so retune it when the gradients' scale changes.
-      target: A key of that dict, or else a row. Then `x_i = g_i . g_target`, and the
+      target: A task's name, or else a row. Then `x_i = g_i . g_target`, and the
         target itself has weight 0. While it is masked, the weights stay as they are.
 
     Returns:
@@ -45,7 +45,8 @@ def doge(
     arguments.number("step_size", step_size, minimum=0)
     sources = judges = np.ones(task_set.count, bool)
     if target is not None:
-        judges = np.arange(task_set.count) == task_set.row_of("target", target)
+        task_set, row = task_set.with_task("target", target)
+        judges = np.arange(task_set.count) == row
         sources = ~judges
     if not sources.any():
         raise ValueError("target is the only task. Add one to train on.")

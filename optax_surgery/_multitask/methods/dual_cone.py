@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._core import arguments
+from optax_surgery._core import arguments, preferences
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.method import Aggregator
@@ -25,7 +25,7 @@ def upgrad(
     projection for small gradients; this does neither.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       preference: Non-negative weights p, used as given. The default is the mean.
 
     Returns:
@@ -40,7 +40,7 @@ def upgrad(
 
 @jax.jit
 def _project_each(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
-    weights = lift.preferred(tasks, preference)
+    weights = preferences.weights(preference, tasks.live, tasks.dtype)
     added = lax.map(
         lambda unit: active_set.project_on_cone(tasks.cosines, unit),
         jnp.eye(len(weights), dtype=weights.dtype),
@@ -59,7 +59,7 @@ def dualproj(
     projection for small gradients; this does neither.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       preference: Non-negative weights p, used as given. The default is the mean.
 
     Returns:
@@ -74,7 +74,7 @@ def dualproj(
 
 @jax.jit
 def _project_sum(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
-    weights = lift.preferred(tasks, preference)
+    weights = preferences.weights(preference, tasks.live, tasks.dtype)
     added = active_set.project_on_cone(tasks.cosines, weights * tasks.relative_norms)
     return weights + tasks.to_weights(added)
 

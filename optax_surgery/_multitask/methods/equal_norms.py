@@ -1,15 +1,12 @@
 """Weights that make every task's gradient equally long."""
 
-import functools
-
 import jax
 
-from optax_surgery._core import arguments
+from optax_surgery._core import arguments, preferences
 from optax_surgery._core.numerics import mean
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.method import Aggregator
-from optax_surgery._multitask.methods import preferences
 from optax_surgery._rows.geometry import Geometry
 
 
@@ -22,7 +19,7 @@ def equal_norms(
     weighting for physics-informed networks, and isn't GradNorm.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       preference: Non-negative numbers q, rescaled to a mean of 1 over the unmasked
         tasks. Row i is then brought to `q_i` times the mean norm.
 
@@ -38,11 +35,11 @@ def equal_norms(
       Wang et al., An Expert's Guide to Training Physics-informed Neural Networks, 2023.
       https://arxiv.org/abs/2308.08468
     """
-    task_set, preference = preferences.read(num_tasks, preference)
-    return lift.stateless(task_set, functools.partial(_weigh, preference=preference))
+    task_set, preference = preferences.read_ratios(num_tasks, preference)
+    return lift.stateless(task_set, lambda tasks: _weigh(tasks, preference))
 
 
 @jax.jit
 def _weigh(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
-    shares = preferences.shares(tasks, preference)
+    shares = preferences.ratios(preference, tasks.live, tasks.dtype)
     return tasks.to_weights(shares * mean(tasks.relative_norms, tasks.live))

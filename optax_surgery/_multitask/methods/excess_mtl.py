@@ -18,6 +18,7 @@ from optax_surgery._core.numerics import (
     widen,
 )
 from optax_surgery._core.paths import PyTree, refill
+from optax_surgery._core.task_record import Record
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.call import Call, Weights
@@ -31,6 +32,7 @@ class ExcessMTLState(NamedTuple):
     root_sum_squares: PyTree
     baseline_risks: jax.Array
     steps: jax.Array
+    tasks: Record = None
 
 
 def excess_mtl(
@@ -38,7 +40,6 @@ def excess_mtl(
     *,
     step_size: arguments.Scalar = 1.0,
     warmup_steps: int = 0,
-    all_boxes: bool = False,
 ) -> Aggregator:
     """ExcessMTL: moves weight to the tasks with the most loss that can be removed.
 
@@ -52,11 +53,10 @@ def excess_mtl(
     `step_size=0.01` and `warmup_steps=100`. A zero row's share stays as it is.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       step_size: How fast the weights move.
       warmup_steps: The weights stay equal for this many steps, and b is the mean risk
         over them. With 0, b is the first risk.
-      all_boxes: As for `multi_steps`.
 
     Returns:
       An aggregator. If every row is g, its update is g.
@@ -74,9 +74,7 @@ def excess_mtl(
         weights, logits, baseline = (
             jnp.zeros(count, lift.state_dtype(params)) for _ in range(3)
         )
-        roots = buffers.stacked_zeros(
-            params, count, lambda x: real_dtype([x]), all_boxes
-        )
+        roots = buffers.stacked_zeros(params, count, lambda x: real_dtype([x]))
         return ExcessMTLState(
             weights, logits, roots, baseline, jnp.zeros(count, "int32")
         )

@@ -28,12 +28,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._core import arguments
+from optax_surgery._core import arguments, preferences
 from optax_surgery._core.numerics import divide, epsilon, saturate
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.method import Aggregator
-from optax_surgery._multitask.methods import preferences
 from optax_surgery._multitask.solvers.spectrum import noise_level
 from optax_surgery._rows.geometry import Geometry
 
@@ -62,7 +61,7 @@ def fairgrad(
     serves the others, and is zero if there are no others.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       alpha: 1 is `nash_mtl`, and larger values favour the worst-off task. As it falls
         to 0 the update nears the sum; 0 itself gives the mean, as in TorchJD.
       preference: Non-negative numbers q, rescaled to a mean of 1 over the unmasked
@@ -78,7 +77,7 @@ def fairgrad(
       https://arxiv.org/abs/2402.15638
     """
     arguments.number("alpha", alpha, minimum=0)
-    task_set, preference = preferences.read(num_tasks, preference)
+    task_set, preference = preferences.read_ratios(num_tasks, preference)
     return lift.stateful(
         task_set, functools.partial(_allocate, alpha=alpha, preference=preference)
     )
@@ -88,7 +87,7 @@ def fairgrad(
 def _allocate(
     tasks: Geometry, _: None, alpha: jax.Array, preference: jax.Array | None
 ) -> lift.Solution:
-    shares = preferences.shares(tasks, preference)
+    shares = preferences.ratios(preference, tasks.live, tasks.dtype)
     value = jnp.asarray(alpha, tasks.dtype)
     weights, scale = _fair_weights(tasks, shares, jnp.where(value == 0, 1, value))
     weights = jnp.where(value == 0, shares * tasks.mean_weights, weights)
@@ -109,7 +108,7 @@ def nash_mtl(
     length 1. Zero rows and tasks that cancel are treated as in `fairgrad`.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       max_norm: Shortens the update to at most this length.
       preference: Non-negative numbers q, rescaled to a mean of 1 over the unmasked
         tasks. The update then maximises `sum_i q_i log(g_i . d)` at the same length, so
@@ -128,7 +127,7 @@ def nash_mtl(
     """
     if max_norm is not None:
         arguments.number("max_norm", max_norm, above=0)
-    task_set, preference = preferences.read(num_tasks, preference)
+    task_set, preference = preferences.read_ratios(num_tasks, preference)
     return lift.stateful(
         task_set, functools.partial(_bargain, max_norm=max_norm, preference=preference)
     )
@@ -138,7 +137,7 @@ def nash_mtl(
 def _bargain(
     tasks: Geometry, _: None, max_norm: jax.Array | None, preference: jax.Array | None
 ) -> lift.Solution:
-    shares = preferences.shares(tasks, preference)
+    shares = preferences.ratios(preference, tasks.live, tasks.dtype)
     weights, scale = _fair_weights(tasks, shares, jnp.ones((), tasks.dtype))
     if max_norm is not None:
         lengths = weights * tasks.stats.norms

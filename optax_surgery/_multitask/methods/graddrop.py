@@ -31,7 +31,7 @@ def graddrop(
     `feature_surgery` does, and pools the signs over the batch, which this doesn't.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       leak: The fraction of a dropped entry that gets through, for all tasks or each.
       key: An int or a JAX key.
 
@@ -42,8 +42,7 @@ def graddrop(
       Chen et al., Just Pick a Sign, 2020. https://arxiv.org/abs/2010.06808
     """
     task_set = TaskSet.of(num_tasks, leak=leak)
-    count = task_set.count
-    leaks = arguments.per_task("leak", leak, count, shared=True, minimum=0, maximum=1)
+    leaks = task_set.option("leak", leak, shared=True, minimum=0, maximum=1)
     prng.check(key)
 
     def step(call: Call, state: GradDropState) -> Any:

@@ -47,7 +47,7 @@ def gradnorm(
     row's weight stays as it is.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       alpha: How strongly to favour slow tasks. 0 evens out the weighted norms.
       learning_rate: The step size for the weights.
       initial_weights: Positive weights to start from, in place of 1. Their sum is kept.
@@ -61,7 +61,7 @@ def gradnorm(
     task_set = TaskSet.of(num_tasks, initial_weights=initial_weights)
     count = task_set.count
     start = [1] * count if initial_weights is None else initial_weights
-    start = arguments.per_task("initial_weights", start, count, above=0)
+    start = task_set.option("initial_weights", start, above=0)
     arguments.number("alpha", alpha, minimum=0)
     arguments.number("learning_rate", learning_rate, minimum=0)
 

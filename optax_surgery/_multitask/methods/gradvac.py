@@ -37,7 +37,7 @@ def gradvac(
     most a factor of 1e6.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       beta: The weight of the newest cosine in the running average.
       key: An int or a JAX key, for the orders.
 

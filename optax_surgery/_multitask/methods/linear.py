@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from optax_surgery._core import arguments, prng
 from optax_surgery._core.numerics import mean_weights
 from optax_surgery._core.paths import PyTree
+from optax_surgery._core.task_record import Record
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.call import Call, Weights
@@ -16,11 +17,13 @@ from optax_surgery._multitask.method import Aggregator, Method
 
 class LinearState(NamedTuple):
     task_weights: jax.Array
+    tasks: Record = None
 
 
 class RandomWeightsState(NamedTuple):
     task_weights: jax.Array
     key: jax.Array
+    tasks: Record = None
 
 
 def average(num_tasks: NumTasks) -> Aggregator:
@@ -50,7 +53,7 @@ def weighted_sum(
     task_set = TaskSet.of(num_tasks, limited=False, weights=weights)
     if weights is None:
         return _fixed(task_set, 1)
-    return _fixed(task_set, arguments.per_task("weights", weights, task_set.count))
+    return _fixed(task_set, task_set.option("weights", weights))
 
 
 def random_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> Aggregator:

@@ -21,7 +21,7 @@ def mgda(num_tasks: NumTasks, *, normalize: bool = False) -> Aggregator:
     early.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       normalize: Takes the shortest weighted mean of the unit rows instead, so that the
         shortest gradient isn't favoured. The update is then at most 1 long, and doesn't
         change when a row is rescaled. A zero row still gives a zero update.

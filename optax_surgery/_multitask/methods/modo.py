@@ -30,7 +30,7 @@ def modo(
     is the mean of `J1' w` and `J2' w`, where the paper uses a third batch.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       step_size: In units of one over a squared gradient, so retune it when the
         gradients' scale changes.
       penalty: Draws the weights towards the mean's.

@@ -1,12 +1,12 @@
 """Priority-constrained descent: one primary task, and the rest as constraints."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, epsilon
@@ -15,10 +15,6 @@ from optax_surgery._multitask import lift
 from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.solvers import active_set
 from optax_surgery._rows.geometry import Geometry
-
-# `optax.inject_hyperparams` would put a Python int in the state, and so change the
-# layout of checkpoints that were written without this option.
-_FIRST_ROW = np.int64(0)
 
 
 class PCDMemory(NamedTuple):
@@ -31,7 +27,7 @@ def pcd(
     *,
     tau: arguments.Scalar | arguments.PerTask = 0.02,
     beta: arguments.Scalar = 0.999,
-    primary: Hashable = _FIRST_ROW,
+    primary: Hashable | None = None,
 ) -> Aggregator:
     """PCD: follows one task as closely as it can while every other still improves.
 
@@ -43,10 +39,11 @@ def pcd(
     ones are.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       tau: The least progress for the other tasks: one number, or one for each of them.
       beta: The decay of the running mean of squared norms.
-      primary: A key of that dict, or else the index of a row.
+      primary: A task's name, or else the index of a row. The default is the first,
+        unless the tasks are a dict's, which has no first.
 
     Returns:
       An aggregator. If every row is g, its update is g.
@@ -58,9 +55,16 @@ def pcd(
     """
     task_set = TaskSet.of(num_tasks)
     count = task_set.count
-    row = task_set.row_of("primary", primary)
-    task_set = task_set.check(skips=row, tau=tau)
-    least = arguments.per_task("tau", tau, count - 1, shared=True, minimum=0)
+    default = 'Unless you choose one with primary="name", the primary task'
+    given = (default, 0) if primary is None else ("primary", primary)
+    task_set, row = task_set.with_task(*given)
+    if not task_set.names and TaskSet.of_tree("tau", tau).names:
+        raise ValueError("tau has names, so give num_tasks as the names of all tasks.")
+    others = task_set.names and task_set.names[:row] + task_set.names[row + 1 :]
+    source = "num_tasks, but for the primary one"
+    rest = dataclasses.replace(task_set, count=count - 1, names=others, source=source)
+    rest = TaskSet.of(rest, tau=tau)
+    least = rest.option("tau", tau, shared=True, minimum=0)
     beta = arguments.decay_rate("beta", beta, below=1)
 
     def init(dtype: jnp.dtype) -> PCDMemory:

@@ -32,7 +32,7 @@ def pcgrad(
     results.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       reduction: `"mean"` or `"sum"` of the projected gradients.
       key: An int or a JAX key, for the orders.
 
@@ -86,7 +86,7 @@ def ppcgrad(
     for two tasks, and may over-correct for more. This variant is NoteDance's.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       reduction: `"mean"` or `"sum"` of the projected gradients.
 
     Returns:

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._core import arguments
+from optax_surgery._core import arguments, preferences
 from optax_surgery._core.chunks import map_each
-from optax_surgery._core.numerics import divide, mean, mean_weights, saturate
+from optax_surgery._core.numerics import divide, mean, saturate
 from optax_surgery._core.tasks import NumTasks
-from optax_surgery._multitask import lift
 from optax_surgery._multitask.call import Call
 from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.methods.two_batches import (
@@ -42,7 +41,7 @@ def sdmgrad(
     A takes a pass over both batches for each task.
 
     Args:
-      num_tasks: The number of rows, or a dict with the tasks' keys.
+      num_tasks: A count, a list of the tasks' names, or the tree of losses.
       preference: Non-negative weights p, used as given. The default is the mean.
       pull: The paper's lambda. 0 aims at `mgda`'s weights.
       step_size: Of each inner step. The default is TorchJD's, and is so large that w
@@ -57,7 +56,7 @@ def sdmgrad(
       Xiao, Ban and Ji, Direction-oriented Multi-objective Learning, 2023.
       https://arxiv.org/abs/2305.18409
     """
-    task_set, preference = lift.read_preference(num_tasks, preference)
+    task_set, preference = preferences.read(num_tasks, preference)
     arguments.number("pull", pull, minimum=0)
     arguments.number("step_size", step_size, minimum=0)
     momentum = arguments.decay_rate("momentum", momentum, below=1)
@@ -100,9 +99,7 @@ def _iterate(
         jnp.clip(matrix, -_LARGEST_PRODUCT, _LARGEST_PRODUCT),
         (typical * multiplier) ** 2,
     )
-    if preference is None:
-        preference = mean_weights(live, weights.dtype)
-    offset = pull * jnp.where(live, preference.astype(weights.dtype), 0)
+    offset = pull * preferences.weights(preference, live, weights.dtype)
 
     def step(_: Any, carry: Any) -> Any:
         weights, velocity = carry

@@ -1,10 +1,9 @@
 """The coordinate-wise trimmed mean."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, per_row
@@ -15,6 +14,10 @@ from optax_surgery._multitask.method import Aggregator, Method
 from optax_surgery._multitask.methods.coordinatewise import on_real_parts
 from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.stored import StoredRows
+
+
+class TrimmedMeanState(NamedTuple):
+    """It remembers nothing."""
 
 
 def trimmed_mean(num_tasks: NumTasks, *, trim: int) -> Aggregator:
@@ -42,10 +45,10 @@ def trimmed_mean(num_tasks: NumTasks, *, trim: int) -> Aggregator:
             f"trim={trim} leaves none of {count} rows. Use at most {(count - 1) // 2}."
         )
 
-    def step(call: Call, state: optax.EmptyState) -> Any:
+    def step(call: Call, state: TrimmedMeanState) -> Any:
         return _trim(call.rows.stored(), trim), state
 
-    return Method(optax.init_empty_state, step, task_set).as_aggregator()
+    return Method(lambda _: TrimmedMeanState(), step, task_set).as_aggregator()
 
 
 @jax.jit

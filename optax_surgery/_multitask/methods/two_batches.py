@@ -18,6 +18,7 @@ from optax_surgery._core.numerics import (
 )
 from optax_surgery._core.paths import PyTree
 from optax_surgery._core.scaling import Scaled
+from optax_surgery._core.task_record import Record
 from optax_surgery._core.tasks import TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.call import Call, Weights
@@ -27,6 +28,7 @@ from optax_surgery._multitask.method import Aggregator, Method
 class TwoBatchState(NamedTuple):
     task_weights: jax.Array
     learned_weights: jax.Array
+    tasks: Record = None
 
 
 class Learned(NamedTuple):

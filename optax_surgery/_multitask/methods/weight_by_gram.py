@@ -49,7 +49,10 @@ def weight_by_gram(
     task_set = TaskSet.of(num_tasks)
 
     def read(weights: Any, tasks: Geometry) -> jax.Array:
-        task_set.check(fn=weights)
+        own = TaskSet.of_tree("The result of fn", weights)
+        if own.names and not task_set.names:
+            raise ValueError("fn gives weights by name, so give num_tasks the names.")
+        weights = task_set.arranged("The result of fn", weights)
         return arguments.vector("The result of fn", weights, task_set.count).astype(
             tasks.dtype
         )

@@ -12,6 +12,7 @@ from optax_surgery._core import arguments, buffers
 from optax_surgery._core.norms import vector_norms
 from optax_surgery._core.numerics import divide, inverse_scale, nan_where, saturate
 from optax_surgery._core.paths import PyTree, Vector
+from optax_surgery._core.task_record import Record
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.call import Call, Weights
 from optax_surgery._multitask.method import Aggregator, Method, Rule
@@ -20,17 +21,22 @@ from optax_surgery._multitask.wrappers.average_gram import FAR, AverageGram
 from optax_surgery._rows.geometry import Geometry, from_gram
 from optax_surgery._rows.rows import Rows
 
-# Why the next call measures out of turn, as the periods that are taken off `phase`.
-_STALE, _CONFIRMING = 1, 2
-_LONGEST_PERIOD = 2**31 // _CONFIRMING
-
 
 class AmortizedState(NamedTuple):
-    """`phase` counts calls modulo `every_k`. A call measures if it is 0 or less."""
+    """The aggregator's state, when to measure, and what has been measured.
+
+    Attributes:
+      calls: Counts them. A call measures if this is a multiple of `every_k`.
+      measures_next: Whether the next call measures in any case.
+      is_confirming: Whether that is because the last measurement was a jump.
+    """
 
     inner_state: Any
-    phase: jax.Array
+    calls: jax.Array
+    measures_next: jax.Array
+    is_confirming: jax.Array
     average: AverageGram
+    tasks: Record = None
 
 
 def amortized(
@@ -69,14 +75,15 @@ def amortized(
       [2. 1.]
     """
     inner = Method.of(aggregator)
-    period = min(arguments.integer("every_k", every_k), _LONGEST_PERIOD)
+    period = min(arguments.integer("every_k", every_k), 2**31 - 1)
     decay = arguments.decay_rate("decay", decay, below=1)
     gram_of = average_gram.measuring(sketch_size)
     rule, task_set = average_gram.rule_of(inner, "amortized")
 
     def init(params: PyTree) -> AmortizedState:
         average = average_gram.empty(task_set.count, lift.state_dtype(params))
-        return AmortizedState(inner.init(params), jnp.zeros((), "int32"), average)
+        when = jnp.zeros((), "int32"), jnp.zeros((), bool), jnp.zeros((), bool)
+        return AmortizedState(inner.init(params), *when, average)
 
     def refresh(rows: Rows, old: AverageGram, due: jax.Array) -> average_gram.Updated:
         def keep() -> average_gram.Updated:
@@ -93,8 +100,8 @@ def amortized(
 
     def step(rule: Rule, call: Call, state: AmortizedState) -> tuple[Vector, Any]:
         rows, leaves = call.rows, rule.leaves(call)
-        lacking = rows.live & average_gram.overdue(state.average, decay)
-        due = (state.phase <= 0) | lacking.any()
+        lacking = rows.live & average_gram.overdue(state.average)
+        due = (state.calls % period == 0) | state.measures_next | lacking.any()
         average, broken, jumped = refresh(rows.subset(leaves), state.average, due)
         average = rows.replicate(average, axes=2)
         gram = nan_where(jnp.diag(broken), average.gram)
@@ -107,11 +114,10 @@ def amortized(
         stale = ~due & (length / FAR > expected)
         cut = jnp.where(stale, divide(expected, length), 1)
         # A confirmation asks for no other, or wild rows would be measured at each call.
-        confirm = jumped & (state.phase >= -_STALE * period)
-        reason = jnp.where(confirm, _CONFIRMING, jnp.where(stale, _STALE, 0))
-        phase = (state.phase + 1) % period - reason * period
+        confirm = jumped & ~state.is_confirming
+        when = (state.calls + 1) % period, confirm | stale, confirm
         vector = [x * cut.astype(x.dtype) for x in vector]
-        return vector, AmortizedState(inner_state, phase, average)
+        return vector, AmortizedState(inner_state, *when, average)
 
     def around(rule: Rule) -> Method:
         return Method(

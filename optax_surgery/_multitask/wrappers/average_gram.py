@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide
-from optax_surgery._core.scaling import Scaled, inverse, sum_grams
+from optax_surgery._core.scaling import Scaled, sum_grams
 from optax_surgery._core.tasks import TaskSet
 from optax_surgery._multitask.method import Method, Rule
 from optax_surgery._rows.rows import Rows
@@ -19,23 +20,25 @@ from optax_surgery._rows.summaries import sketched_gram
 # Two lengths that differ by more than this factor aren't the same but for noise.
 FAR = 10.0
 
-# A presence under `_FAINT` counts for nothing in the average, and only tells how long a
-# task has been missed. It then fades slowly, to last for thousands of measurements.
-_FAINT, _SLOW_DECAY = 2.0**-50, 0.99
+# The least presence, so that a task that has been measured is never forgotten.
+FAINT = 2.0**-50
 # A task is overdue once it has missed over this many measurements for each task that is
 # behind. So however many tasks there are, at most one measurement in three is for them.
 _PATIENCE = 3
 
 
 class AverageGram(NamedTuple):
-    """The running average. `factors` is checkpoints' name for one over its scale.
+    """The running average, which is `gram` and `scale` as in `Scaled`.
 
-    `presence` is the same average of the masks. It is 0 for a task not yet measured.
+    Attributes:
+      presence: The same average of the masks. It is 0 for a task not yet measured.
+      missed: How many measurements in a row have lacked each task that has been.
     """
 
     gram: jax.Array
-    factors: jax.Array
+    scale: jax.Array
     presence: jax.Array
+    missed: jax.Array
 
 
 class Updated(NamedTuple):
@@ -74,12 +77,12 @@ def measuring(sketch_size: int | None) -> Callable[[Rows], Scaled]:
 
 
 def scaled(average: AverageGram) -> Scaled:
-    return Scaled(average.gram, inverse(average.factors))
+    return Scaled(average.gram, average.scale)
 
 
 def empty(count: int, dtype: jnp.dtype) -> AverageGram:
-    gram, presence = jnp.zeros((count, count), dtype), jnp.zeros(count, dtype)
-    return AverageGram(gram, jnp.ones(count, dtype), presence)
+    vectors = (jnp.zeros(count, x) for x in (dtype, dtype, "int32"))
+    return AverageGram(jnp.zeros((count, count), dtype), *vectors)
 
 
 @jax.jit
@@ -97,10 +100,8 @@ def update(
     before = jnp.where(jumped & present, 0, average.presence)
 
     decay = jnp.where(before.any(), decay, 0).astype(average.gram.dtype)
-    past = _faded(before, decay)
-    # A task that was looked at isn't overdue, even if its row was of no use.
-    looked_at = live & ~present & (before > 0)
-    past = jnp.where(looked_at, jnp.maximum(past, decay * (1 - decay)), past)
+    remembers = (before > 0) & (decay > 0)
+    past = jnp.where(remembers, jnp.maximum(before * decay, FAINT), 0)
     parts = jnp.stack([past, jnp.where(present, 1 - decay, 0)])
     presence = parts.sum(axis=0)
     # Entry (i, j) stays avg(m_i m_j G_ij) / sqrt(avg(m_i) avg(m_j)).
@@ -108,27 +109,15 @@ def update(
     shares = roots[:, :, None] * roots[:, None, :]
     grams, scales = map(jnp.stack, zip(scaled(average), measured))
     gram, scale = sum_grams(Scaled(jnp.where(shares > 0, shares * grams, 0), scales))
-    return Updated(AverageGram(gram, inverse(scale), presence), broken, jumped)
+    # A task that was looked at isn't overdue, even if its row was of no use.
+    missed = jnp.where(live | (presence == 0), 0, optax.safe_increment(average.missed))
+    return Updated(AverageGram(gram, scale, presence, missed), broken, jumped)
 
 
-@jax.jit
-def overdue(average: AverageGram, decay: jax.Array) -> jax.Array:
+def overdue(average: AverageGram) -> jax.Array:
     """The tasks that the average lacks, or that too many measurements have missed."""
-    presence = average.presence
-    decay = lax.stop_gradient(jnp.asarray(decay, presence.dtype))
-    decay = jnp.maximum(decay, _FAINT)
-    # A measurement leaves a task with at least this presence.
-    least = 1 - decay
-    known = jnp.where(presence > 0, presence, least)
-    missed = jnp.log(jnp.maximum(known, _FAINT) / least) / jnp.log(decay)
-    missed += jnp.log(jnp.minimum(known / _FAINT, 1)) / jnp.log(_SLOW_DECAY)
-    behind = jnp.maximum(jnp.sum(missed > 0.5, dtype=missed.dtype), 1)
-    return (presence == 0) | (missed > _PATIENCE * behind + 0.5)
-
-
-def _faded(presence: jax.Array, decay: jax.Array) -> jax.Array:
-    slowly = jnp.minimum(presence * _SLOW_DECAY, _FAINT)
-    return jnp.where(decay > 0, jnp.maximum(presence * decay, slowly), 0)
+    behind = jnp.maximum(jnp.sum(average.missed > 0, dtype="int32"), 1)
+    return (average.presence == 0) | (average.missed > _PATIENCE * behind)
 
 
 def _log_norms(gram: Scaled, where: jax.Array) -> jax.Array:

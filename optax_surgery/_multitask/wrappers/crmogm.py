@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from optax_surgery._core import arguments, buffers
 from optax_surgery._core.numerics import saturate
 from optax_surgery._core.paths import PyTree
+from optax_surgery._core.task_record import Record
 from optax_surgery._multitask.call import Call, Weights
 from optax_surgery._multitask.method import Aggregator, Method
 from optax_surgery._rows.geometry import Geometry
@@ -18,6 +19,7 @@ class CRMOGMState(NamedTuple):
     inner_state: Any
     smoothed_weights: jax.Array
     started: jax.Array
+    tasks: Record = None
 
 
 def crmogm(aggregator: Aggregator, *, alpha: arguments.Scalar = 0.9) -> Aggregator:

@@ -1,5 +1,6 @@
 """Surgery on the gradients of the shared features, for one pass through the trunk."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -8,12 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_surgery._autodiff import binding, differentiation, mapping, with_modules
+from optax_surgery._autodiff import binding, differentiation, mapping
 from optax_surgery._core import arguments, buffers
 from optax_surgery._core.paths import PyTree
-from optax_surgery._core.tasks import TaskSet
-from optax_surgery._multitask.method import Aggregator
-from optax_surgery._multitask.wrappers import probes
+from optax_surgery._core.tasks import TaskSet, per_task_arguments
+from optax_surgery._multitask.method import Aggregator, Method, check_no_optimizer
+from optax_surgery._rows.named import labelled
 from optax_surgery._rows.reading import read_mask
 
 
@@ -24,7 +25,6 @@ class FeatureSurgery(NamedTuple):
     value_and_grad: Callable[..., Any]
 
 
-@with_modules.for_features
 def feature_surgery(
     trunk: differentiation.Function,
     heads: differentiation.Functions,
@@ -46,7 +46,7 @@ def feature_surgery(
         `value_and_task_grads` takes; or a sequence or dict of scalar functions, which
         keeps a masked task's NaN from spreading. What they read of `params` gets the
         plain sum over tasks.
-      aggregator: Any multi-task aggregator.
+      aggregator: One multi-task aggregator, and no chain.
       has_aux: `trunk` and `heads` each return `(value, aux)`, and `losses` becomes
         `(losses, (trunk_aux, heads_aux))`.
       chunk_size: How many tasks to take back through `heads` at once, if it is one
@@ -68,72 +68,58 @@ def feature_surgery(
     """
     inner = arguments.transformation("aggregator", aggregator)
     differentiation.check_chunk_size(chunk_size)
-    functions = (
-        [heads] if callable(heads) else differentiation.split_functions("heads", heads)
-    )
+    functions = differentiation.split_functions("heads", heads)
 
-    def run_trunk(params: PyTree, args: tuple[Any, ...]) -> Any:
-        features, aux = binding.with_aux(trunk, has_aux, "trunk")(params, *args)
+    def run_trunk(bound: differentiation.Function, params: PyTree) -> Any:
+        features, extras = bound(params)
         floats = jax.tree.map(lambda x: x if _is_float(x) else None, features)
-        return floats, (features, aux)
+        return floats, (features, extras)
 
-    def run_head(
-        head: Any, args: Any, features: PyTree, params: PyTree, floats: Any
-    ) -> Any:
-        merged = jax.tree.map(
-            lambda x, new: x if new is None else new, features, floats
-        )
-        return binding.with_aux(head, has_aux, "heads")(params, merged, *args)
+    def run_head(head: Any, features: PyTree, params: PyTree, floats: Any) -> Any:
+        merged = jax.tree.map(lambda x, y: x if y is None else y, features, floats)
+        return head(params, merged)
 
     def init(params: PyTree, *args: Any) -> Any:
+        call = binding.Call(params, args, {}, has_aux)
+        first = call.bind(trunk, "trunk")
         # Zeros, since the state may be shaped and sharded like the features.
-        floats = jax.eval_shape(lambda: run_trunk(params, args)[0])
+        floats = jax.eval_shape(lambda: run_trunk(first, call.params)[0])
         state = inner.init(buffers.zeros_like(floats))
-        probes.warn_of_optimizer(inner, floats, "feature_surgery", "the heads")
+        check_no_optimizer(state, "feature_surgery", "the heads")
         return state
 
     def value_and_grad(
         params: PyTree, state: Any, *args: Any, **extra_args: Any
     ) -> Any:
-        def first_losses(params: PyTree) -> Any:
-            floats, (features, _) = run_trunk(params, args)
-            return run_head(functions[0], args, features, params, floats)
-
-        params = differentiation.vary_with_losses(params, first_losses)
-        floats, trunk_back, (features, trunk_aux) = jax.vjp(
-            lambda p: run_trunk(p, args), params, has_aux=True
+        call = binding.Call(params, args, {}, has_aux)
+        first = call.bind(trunk, "trunk")
+        rest = call.in_turn(
+            functions, call.look_ahead(first), name="heads", check=binding.float_zeros
         )
-        passes = [
-            jax.vjp(
-                functools.partial(run_head, head, args, features),
-                params,
-                floats,
-                has_aux=True,
-            )
-            for head in functions
-        ]
-        losses, pullbacks, heads_aux = zip(*passes)
+        params = differentiation.vary_with_losses(
+            call.params, lambda p: rest[0](p, first(p)[0])
+        )
+        floats, trunk_back, (features, of_trunk) = jax.vjp(
+            functools.partial(run_trunk, first), params, has_aux=True
+        )
+        each = (functools.partial(run_head, head, features) for head in rest)
+        values, pullbacks, of_heads = zip(
+            *(jax.vjp(head, params, floats, has_aux=True) for head in each)
+        )
+        losses = differentiation.refill_functions(heads, values)
+        tasks, extra_args = _in_order_of(losses, Method.of(inner).task_set, extra_args)
+        mask = read_mask(extra_args, tasks.count)
+        live = jnp.ones(tasks.count, bool) if mask is None else mask
         if callable(heads):
-            (losses,), (heads_aux,) = losses, heads_aux
-            direct, stacked = _pull_together(
-                pullbacks[0], losses, extra_args, chunk_size
-            )
+            direct, stacked = _pull_together(pullbacks[0], losses, live, chunk_size)
         else:
-            direct, stacked = _pull_apart(pullbacks, losses, extra_args)
-            losses = differentiation.refill_functions(heads, losses)
-            heads_aux = differentiation.refill_functions(heads, heads_aux)
-
-        count = mapping.count_tasks(losses)
-        values = arguments.losses("The result of heads", losses, count)
-        # A nested dict has no key for each row.
-        named = losses if count == len(losses) else None
-        task_set = TaskSet(count).check(**{"The result of heads": named})
-        extra_args.setdefault("task_losses", values)
-        update = functools.partial(inner.update, stacked, state, floats, **extra_args)
-        probes.check_task_keys(task_set.check_call(extra_args), update)
-        resolved, state = update()
+            direct, stacked = _pull_apart(pullbacks, values, live)
+        stacked = labelled(stacked, tasks)
+        resolved, state = inner.update(stacked, state, floats, **extra_args)
         grads = jax.tree.map(operator.add, trunk_back(resolved)[0], direct)
-        return ((losses, (trunk_aux, heads_aux)) if has_aux else losses), grads, state
+        trunk_aux, *heads_aux = map(call.settle, [of_trunk, *of_heads])
+        aux = trunk_aux, differentiation.refill_functions(heads, heads_aux)
+        return ((losses, aux) if has_aux else losses), grads, state
 
     return FeatureSurgery(init, value_and_grad)
 
@@ -142,22 +128,28 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _live(losses: Any, extra_args: dict[str, Any]) -> jax.Array:
+def _in_order_of(
+    losses: Any, task_set: TaskSet | None, extra_args: dict[str, Any]
+) -> tuple[TaskSet, dict[str, Any]]:
+    """The heads' tasks, and `extra_args` in their order, with `task_losses` too."""
     count = mapping.count_tasks(losses)
-    mask = read_mask(extra_args, count)
-    return jnp.ones(count, bool) if mask is None else mask
+    own = TaskSet.of_tree("the heads", losses)
+    given = per_task_arguments(extra_args, count)
+    tasks, given = (task_set or TaskSet(count)).match(own, given)
+    given = {name: own.arranged(name, x, tasks) for name, x in given.items()}
+    values = {"task_losses": arguments.losses("The result of heads", losses, count)}
+    return dataclasses.replace(own, orders_arguments=True), values | extra_args | given
 
 
 def _pull_together(
-    pullback: Any, losses: Any, extra_args: dict[str, Any], chunk_size: int | None
+    pullback: Any, losses: Any, live: jax.Array, chunk_size: int | None
 ) -> Any:
     """The summed gradient for `params`, and the stacked one for the features."""
-    direct = pullback(mapping.cotangent(losses, _live(losses, extra_args)))[0]
+    direct = pullback(mapping.cotangent(losses, live))[0]
     return direct, mapping.pull_back_each(lambda c: pullback(c)[1], losses, chunk_size)
 
 
-def _pull_apart(pullbacks: Any, losses: Any, extra_args: dict[str, Any]) -> Any:
-    live = _live(losses, extra_args)
+def _pull_apart(pullbacks: Any, losses: Any, live: jax.Array) -> Any:
     own, rows = zip(*(back(jnp.ones_like(x)) for back, x in zip(pullbacks, losses)))
     direct = jax.tree.map(
         lambda *parts: sum(jnp.where(live[i], x, 0) for i, x in enumerate(parts)), *own

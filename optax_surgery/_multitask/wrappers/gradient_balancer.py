@@ -1,6 +1,5 @@
 """Loss weights from the tasks' gradients, measured apart from the training step."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,15 +8,16 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_surgery._core import arguments, buffers
-from optax_surgery._core.numerics import divide, mean, promoting, widen
+from optax_surgery._core import arguments, buffers, task_record
+from optax_surgery._core.numerics import divide, mean, promoting
 from optax_surgery._core.paths import PyTree
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.call import Weights
 from optax_surgery._multitask.method import Aggregator, Method
 from optax_surgery._multitask.wrappers import average_gram
 from optax_surgery._rows.geometry import from_gram
-from optax_surgery._rows.reading import read_mask
+from optax_surgery._rows.named import is_leaf
+from optax_surgery._rows.reading import read_losses_and_mask
 
 
 class GradientBalancer(NamedTuple):
@@ -36,6 +36,7 @@ class GradientBalancerState(NamedTuple):
     task_cosines: jax.Array
     average: average_gram.AverageGram
     memory: Any
+    tasks: task_record.Record = None
 
 
 def gradient_balancer(
@@ -94,17 +95,19 @@ def gradient_balancer(
             jnp.zeros((count, count)),
             average_gram.empty(count, weights.dtype),
             _memory_of(inner.init(jnp.zeros(()))),
+            task_record.new(task_set),
         )
 
     @promoting
     def measure(
         state: GradientBalancerState, grads: PyTree, **extra_args: Any
     ) -> GradientBalancerState:
-        _check_state(state, count)
+        _check_state(state)
         params = extra_args.pop("params", None)
         if params is None:
-            _warn_of_pair(grads)
+            _check_no_losses(grads)
         call = inner.read(grads, params, extra_args)
+        record, factor = task_record.checked(state.tasks, call.tasks)
         rows = call.rows.subset(rule.leaves(call))
         old, dtype = state.average, state.task_weights.dtype
         measured = optax.tree.cast(gram_of(rows), dtype)
@@ -115,15 +118,16 @@ def gradient_balancer(
         weights, inner_state = rule.solve(
             tasks,
             _with_memory(inner.init(jnp.zeros(())), state.memory),
-            {"loss_mask": rows.live} | extra_args,
+            {"loss_mask": rows.live} | call.extra_args,
         )
         shares = _as_shares(weights, known, state.task_weights)
         new_state = GradientBalancerState(
-            shares,
+            task_record.times(factor, shares),
             tasks.stats.norms,
             tasks.stats.cosines,
             average,
             _memory_of(inner_state),
+            record,
         )
         return rows.replicate(buffers.cast_like(new_state, state), axes=2)
 
@@ -131,11 +135,10 @@ def gradient_balancer(
     def loss(
         state: GradientBalancerState, losses: Any, *, row_mask: Any = None
     ) -> jax.Array:
-        _check_state(state, count)
-        task_set.check(losses=losses, row_mask=row_mask)
-        mask = read_mask({"row_mask": row_mask}, count)
-        live = True if mask is None else mask
-        vector = jnp.where(live, widen(arguments.losses("losses", losses, count)), 0)
+        _check_state(state)
+        tasks, live, (vector,) = read_losses_and_mask(task_set, row_mask, losses=losses)
+        factor = task_record.checked(state.tasks, tasks)[1]
+        vector = task_record.times(factor, jnp.where(live, vector, 0))
         weights = jnp.where(live, lax.stop_gradient(state.task_weights), 0)
         return jnp.sum(divide(weights, jnp.abs(weights).sum()) * vector)
 
@@ -173,27 +176,22 @@ def _with_memory(fresh_state: Any, memory: Any) -> Any:
     )
 
 
-def _warn_of_pair(grads: PyTree) -> None:
-    """Not an error, since the parameters may be a pair that starts with a scalar."""
-    is_pair = type(grads) is tuple and len(grads) == 2
-    if is_pair and isinstance(grads[0], jax.Array) and grads[0].ndim == 1:
-        warnings.warn(
+def _check_no_losses(grads: PyTree) -> None:
+    first = jax.tree.leaves(grads[0], is_leaf=is_leaf) if type(grads) is tuple else []
+    if len(grads if first else ()) in (2, 3) and all(
+        not is_leaf(x) and jnp.ndim(x) <= 1 for x in first
+    ):
+        raise TypeError(
             "grads looks like the pair (losses, grads), whose losses would be measured "
-            "as a gradient. Pass its second part, or params= if it is no such pair.",
-            stacklevel=2,
+            "as a gradient. Pass its second part, or params= if it is no such pair."
         )
 
 
-def _check_state(state: Any, count: int) -> None:
+def _check_state(state: Any) -> None:
     if not isinstance(state, GradientBalancerState):
         raise TypeError(
             "A gradient balancer takes its state from init() first, but got a "
             f"{type(state).__name__}. To restore one, give init() as the target."
-        )
-    if jnp.shape(state.task_weights) != (count,):
-        raise ValueError(
-            f"The state has weights of shape {jnp.shape(state.task_weights)}, but the "
-            f"aggregator has {count} tasks. With other tasks, start again from init()."
         )
     if jnp.finfo(state.average.gram.dtype).bits < 32:
         raise TypeError(

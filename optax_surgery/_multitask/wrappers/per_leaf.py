@@ -1,6 +1,6 @@
 """Surgery layer by layer."""
 
-import functools
+import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,6 @@ from optax_surgery._core.paths import PyTree, Vector, describe, refill
 from optax_surgery._core.transformation import is_empty
 from optax_surgery._multitask.call import Call, Weights
 from optax_surgery._multitask.method import Aggregator, Method, Rule
-from optax_surgery._multitask.wrappers import leaf_keys
 from optax_surgery._multitask.wrappers.layer_states import Layers
 from optax_surgery._rows import by_layer
 from optax_surgery._rows.geometry import Geometry, from_gram
@@ -26,7 +25,8 @@ def per_leaf(
 ) -> Aggregator:
     """Runs `aggregator` on each leaf alone, with a state and a random key of its own.
 
-    `optax.tree.get(state, "task_cosines")` shows the conflict in each leaf.
+    `optax.tree.get(state, "task_cosines")` shows the conflict in each leaf. A raw
+    random key in a state of your own needs a name that ends in "key" or "rng".
 
     Args:
       aggregator: Sees one leaf, or one layer, at a time.
@@ -58,8 +58,7 @@ def per_leaf(
             return inner.init(jnp.zeros(()))
         bare, layers = unboxed(params), find_layers(params)
         # Our own state keeps a box around what is sharded as the parameter is.
-        is_boxed = inner.task_set and inner.takes_boxes
-        leaves = jax.tree.leaves(params if is_boxed else bare, is_leaf=is_box)
+        leaves = jax.tree.leaves(params if inner.task_set else bare, is_leaf=is_box)
         leaves = [x for x in leaves if not is_empty(x)]
         columns = zip(*map(Layers.start, layers, leaves, _starts(layers)))
         if layers[0].axis is not None and jax.tree_util.all_leaves([bare]):
@@ -113,8 +112,13 @@ def _in_turn(
 
     def run(i: int, state: Any) -> tuple[jax.Array, Any]:
         path, param = params[i]
-        batches = rows.subset([i]), others and others.subset([i])
-        one = Call(*batches, jax.tree.structure(0), param, call.extra_args)
+        one = dataclasses.replace(
+            call,
+            rows=rows.subset([i]),
+            other_rows=others and others.subset([i]),
+            structure=jax.tree.structure(0),
+            params=param,
+        )
         try:
             (part,), state = method.step(one, state)
         except ValueError as error:
@@ -122,8 +126,7 @@ def _in_turn(
         return part, state
 
     flat = [x for leaf, state in zip(layers, states) for x in leaf.unstack(state)]
-    own = leaf_keys.apart(flat[0], functools.partial(run, 0))
-    results = (run(i, own(state, i)) for i, state in enumerate(flat))
+    results = itertools.starmap(run, enumerate(flat))
     vector, new_states = [], []
     for leaf, state in zip(layers, states):
         parts, news = zip(*itertools.islice(results, leaf.count))
@@ -139,7 +142,6 @@ def _at_once(
     rows, axes = call.rows, [leaf.axis for leaf in layers]
     grams = by_layer.scaled_grams(rows, axes)
     tasks = jax.vmap(from_gram, (0, None))(grams, rows.live)
-    count = len(grams.scale)
 
     def join(*arrays: jax.Array) -> jax.Array:
         pairs = zip(arrays, layers)
@@ -155,9 +157,6 @@ def _at_once(
         return rule.solve(tasks, state, call.extra_args)
 
     stacked = jax.tree.map(join, *states)
-    first_tasks, first = jax.tree.map(lambda x: x[0], (tasks, stacked))
-    own = leaf_keys.apart(first, functools.partial(solve, first_tasks))
-    stacked = jax.vmap(own)(stacked, jnp.arange(count, dtype=jnp.int32))
     if rule.can_vmap:
         solved = jax.vmap(solve)(tasks, stacked)
     else:

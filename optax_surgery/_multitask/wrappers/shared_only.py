@@ -5,14 +5,20 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from optax_surgery._core.paths import PyTree, Vector, option_per_leaf
+from optax_surgery._core.task_record import Record
 from optax_surgery._core.transformation import is_empty
 from optax_surgery._multitask.call import Call, Weights, only
-from optax_surgery._multitask.method import Aggregator, LeafMask, Method
-from optax_surgery._multitask.wrappers import probes
+from optax_surgery._multitask.method import (
+    Aggregator,
+    LeafMask,
+    Method,
+    check_no_optimizer,
+)
 
 
 class SharedOnlyState(NamedTuple):
     inner_state: Any
+    tasks: Record = None
 
 
 def shared_only(aggregator: Aggregator, shared: LeafMask) -> Aggregator:
@@ -21,7 +27,8 @@ def shared_only(aggregator: Aggregator, shared: LeafMask) -> Aggregator:
     So a head gets its own task's gradient, and doesn't dilute the cosines.
 
     Args:
-      aggregator: Sees the tree with None in place of the other leaves.
+      aggregator: One aggregator, and no chain. It sees the tree with None in place of
+        the other leaves.
       shared: A tree of bools shaped like `params`, a prefix of one, or a function from
         `params` to either. `shared_mask` can find it.
 
@@ -50,7 +57,7 @@ def shared_only(aggregator: Aggregator, shared: LeafMask) -> Aggregator:
     def init(params: PyTree) -> SharedOnlyState:
         params = params if is_empty(params) else only(find(params), params)
         state = inner.init(params)
-        probes.warn_of_optimizer(aggregator, params, "shared_only", "the other leaves")
+        check_no_optimizer(state, "shared_only", "the heads")
         return SharedOnlyState(state)
 
     def step(call: Call, state: SharedOnlyState) -> tuple[Vector, SharedOnlyState]:
@@ -61,7 +68,6 @@ def shared_only(aggregator: Aggregator, shared: LeafMask) -> Aggregator:
         sums = iter(private.combine(Weights(jnp.ones(call.rows.count))))
         return [next(parts if x else sums) for x in flags], SharedOnlyState(inner_state)
 
-    # A foreign transformation may read a second batch, which must then be cut too.
+    # An aggregator under `inject_hyperparams` may read a second batch too.
     is_paired = inner.is_paired or inner.task_set is None
-    method = Method(init, step, inner.task_set, is_paired, takes_boxes=False)
-    return method.as_aggregator()
+    return Method(init, step, inner.task_set, is_paired).as_aggregator()

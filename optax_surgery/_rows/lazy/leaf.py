@@ -15,8 +15,8 @@ _NO_NUMBERS = "Lazy stacked gradients hold no numbers yet"
 REMEDY = (
     "Only an aggregator, first in the chain, or one of this library's products can "
     "read them, in the function that made them. Clip after the aggregator, and "
-    "accumulate with surgery.multi_steps. For any other use, make arrays with "
-    "surgery.to_dense(grads)"
+    "accumulate with surgery.multi_steps. For any other use, take them without "
+    "lazy=True, or make plain arrays with surgery.to_dense(grads)"
 )
 
 

@@ -108,12 +108,12 @@ def test_inject_hyperparams_holds_only_a_preference_that_is_given():
         ([1, 2, 3], r"preference must have shape \(2,\)"),
         (1.0, r"preference must have shape \(2,\)"),
         (["much", "little"], "preference must be an array"),
-        ({"a": 1, "c": 2}, "preference has the tasks"),
+        ({"a": 1, "c": 2}, "The tasks of preference aren't"),
     ],
 )
 def test_bad_preferences(name, preference, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        getattr(surgery, name)({"a": 0, "b": 0}, preference=preference)
+        getattr(surgery, name)(["a", "b"], preference=preference)
 
 
 @pytest.mark.parametrize("sizes", [[1] * 4, [1e25] * 4, [1e-25, 1, 1e25, 1e-10]])

@@ -58,7 +58,7 @@ def test_separate_heads_keep_a_masked_nan_out():
 
     mask, tx = jnp.array([True, False, True, True]), surgery.pcgrad(ROWS)
     apart = surgery.feature_surgery(trunk, {str(i): head(i) for i in range(ROWS)}, tx)
-    losses, grads, _ = step(apart, row_mask=mask)
+    losses, grads, _ = step(apart, row_mask=dict(zip("0123", mask)))
     assert list(losses) == ["0", "1", "2", "3"] and is_finite(grads)
     assert_close(
         grads, step(surgery.feature_surgery(trunk, heads, tx), row_mask=mask)[1]

@@ -1,14 +1,12 @@
 """Wrappers around what isn't one of our own aggregators, such as a chain."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 
 import optax_surgery as surgery
-from tests.helpers import assert_close, random_tree
+from tests.helpers import assert_close, random_tree, without_records
 
 PARAMS = {"a": jnp.ones(3), "b": jnp.ones((2, 3))}
 GRADS, OTHERS = (random_tree(i, {"a": (3,), "b": (2, 3)}, (3,)) for i in range(2))
@@ -36,48 +34,39 @@ def test_the_adapter_gives_what_the_method_itself_does(wrapper, method):
 
     def run(tx):
         tx = WRAPPERS[wrapper](tx)
-        return jax.jit(tx.update)(GRADS, tx.init(PARAMS), PARAMS, **extra)
+        update, state = jax.jit(tx.update)(GRADS, tx.init(PARAMS), PARAMS, **extra)
+        return update, without_records(state)
 
     assert_close(run(disguised(method(3))), run(method(3)))
 
 
 @pytest.mark.parametrize(
-    "optimizer",
+    "inner",
     [
-        optax.sgd(0.1),
-        optax.adamw(optax.linear_schedule(0, 0.1, 1000, transition_begin=5)),
-        optax.contrib.prodigy(),
+        optax.chain(surgery.average(3), optax.sgd(0.1)),
+        optax.chain(surgery.graddrop(3), optax.adam(0.1)),
+        optax.chain(surgery.trimmed_mean(3, trim=1), optax.clip(1.0)),
+        surgery.multi_steps(
+            optax.chain(surgery.average(3), optax.sgd(1)), 3, every_k=2
+        ),
+        optax.inject_hyperparams(optax.sgd)(0.1),
+        optax.scale(-1.0),
     ],
 )
-def test_an_optimizer_that_the_heads_would_bypass_gives_a_warning(optimizer):
-    inner = optax.chain(surgery.graddrop(3), optimizer)
-    with pytest.warns(UserWarning, match="Put the optimizer after shared_only"):
+def test_what_may_hold_an_optimizer_that_the_heads_would_bypass_is_refused(inner):
+    with pytest.raises(TypeError, match="Put the rest after shared_only"):
         jax.eval_shape(surgery.shared_only(inner, True).init, PARAMS)
-    with pytest.warns(UserWarning, match="Put the optimizer after feature_surgery"):
+    with pytest.raises(TypeError, match="Put the rest after feature_surgery"):
         surgery.feature_surgery(jnp.sin, lambda _, h: h, inner).init(jnp.ones(3))
 
 
-def test_links_that_keep_the_gradients_sign_give_no_warning():
-    clips = optax.chain(optax.clip(1.0), optax.clip_by_global_norm(1.0))
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        for link in (clips, optax.ema(0.9)):
-            inner = optax.chain(surgery.ppcgrad(3), link)
-            surgery.shared_only(inner, True).init(PARAMS)
-    assert not seen
-
-
-def test_a_link_with_side_effects_is_never_run_on_made_up_gradients():
-    calls = []
-
-    def log(updates, params):
-        jax.debug.callback(lambda: calls.append(1))
-        return updates
-
-    inner = optax.chain(surgery.average(3), optax.stateless(log))
-    tx = surgery.shared_only(inner, True)
-    tx.update(GRADS, tx.init(PARAMS), PARAMS)
-    jax.effects_barrier()
-    assert calls == [1]
+def test_an_aggregator_with_scheduled_options_is_still_one():
+    factory = optax.inject_hyperparams(surgery.cagrad, static_args="num_tasks")
+    updates = [
+        tx.update(GRADS, tx.init(PARAMS), PARAMS)[0]
+        for tx in map(WRAPPERS["shared_only"], [factory(3), surgery.cagrad(3)])
+    ]
+    assert_close(*updates)
 
 
 def test_named_tasks_hand_a_link_nothing_but_a_mask_that_is_an_array():

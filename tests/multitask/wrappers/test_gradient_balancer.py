@@ -106,7 +106,7 @@ def test_the_loss_is_a_mean_over_the_live_tasks():
     value, grads = jax.value_and_grad(EVEN.loss, 1)(state, losses, row_mask=live)
     assert_close((value, grads), (2, {"a": 2 / 3, "b": 0, "c": 1 / 3}))
     assert_close(EVEN.loss(state, jnp.array([7.0, 14, 21])), 12)
-    assert EVEN.loss(state, losses, row_mask=[False] * 3) == 0
+    assert EVEN.loss(state, losses, row_mask=dict.fromkeys(live, False)) == 0
 
 
 def test_measure_on_chooses_the_leaves():
@@ -176,9 +176,9 @@ def test_bad_arguments():
         EVEN.measure(jnp.eye(3), EVEN.init())
     with pytest.raises(ValueError, match="has 2 rows, but num_tasks is 3"):
         EVEN.measure(EVEN.init(), jnp.eye(2))
-    with pytest.raises(ValueError, match="start again from init"):
+    with pytest.raises(ValueError, match="carry_over"):
         surgery.gradient_balancer(surgery.mgda(2)).loss(EVEN.init(), [1.0, 2.0])
     with pytest.raises(TypeError, match="Leave it out of the cast"):
         EVEN.measure(optax.tree.cast(EVEN.init(), "bfloat16"), jnp.eye(3))
-    with pytest.warns(UserWarning, match=r"looks like the pair \(losses, grads\)"):
+    with pytest.raises(TypeError, match=r"looks like the pair \(losses, grads\)"):
         jax.eval_shape(EVEN.measure, EVEN.init(), (jnp.ones(3), jnp.eye(3)))

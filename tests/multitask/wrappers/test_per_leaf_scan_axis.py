@@ -42,15 +42,15 @@ def assert_as_if_unstacked(inner):
     return state, flat_state
 
 
-def own_key(stats, key, **_):
-    kept, used = jax.random.split(key)
-    return jax.random.uniform(used, (ROWS,)) / (1 + stats.norms), kept
+def own_key(stats, memory, **_):
+    kept, used = jax.random.split(memory["key"])
+    return jax.random.uniform(used, (ROWS,)) / (1 + stats.norms), {"key": kept}
 
 
 INNER = {
     **{row.name: row.tx for row in named("pcgrad excess_mtl")},
     "own_key": surgery.weight_by_gram(
-        ROWS, own_key, init=lambda: jax.random.PRNGKey(0)
+        ROWS, own_key, init=lambda: {"key": jax.random.PRNGKey(0)}
     ),
     "chain": optax.chain(
         PPCGRAD, optax.add_noise(1.0, 0.0, jax.random.key(0)), optax.lamb(0.1)

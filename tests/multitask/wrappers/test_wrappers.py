@@ -15,7 +15,14 @@ from optax_surgery._core.scaling import Scaled
 from optax_surgery._multitask.method import Method
 from optax_surgery._rows.geometry import from_gram
 from tests import oracles
-from tests.helpers import aggregate, assert_close, assert_equal, is_finite, random_tree
+from tests.helpers import (
+    aggregate,
+    assert_close,
+    assert_equal,
+    is_finite,
+    random_tree,
+    without_records,
+)
 
 SUMMED = surgery.pcgrad(2, reduction="sum")
 ROWS = {
@@ -145,7 +152,6 @@ def test_multi_steps_holds_a_nan_until_it_emits():
     "wrap",
     [
         lambda tx: surgery.multi_steps(tx, 2, every_k=2),
-        lambda tx: surgery.shared_only(tx, True),
         surgery.per_leaf,
     ],
 )
@@ -176,7 +182,7 @@ def test_wrappers_treat_a_users_own_aggregator_as_ours(wrap, factory):
         for step in range(2):
             grads = random_tree(step, shapes, (4,))
             update, state = tx.update(grads, state, row_mask=[True, True, False, True])
-        return update, state
+        return update, without_records(state)
 
     shapes = {"a": (3,), "b": (2,)}
     tx = factory(4)
@@ -215,12 +221,11 @@ def test_per_leaf_gives_each_leaf_a_key_in_a_chain_and_in_a_users_state():
 
 KEY = jax.random.PRNGKey(0)
 MEMORIES = {
-    "bare": (lambda: KEY, lambda x: x, lambda _, key: key),
     "in a dict": (lambda: {"rng": KEY}, lambda x: x["rng"], lambda _, x: {"rng": x}),
     "one of many": (
-        lambda: jax.random.split(KEY, 3),
-        lambda x: x[1],
-        lambda x, key: x.at[1].set(key),
+        lambda: {"key": jax.random.split(KEY, 3)},
+        lambda x: x["key"][1],
+        lambda x, key: {"key": x["key"].at[1].set(key)},
     ),
 }
 
@@ -236,7 +241,7 @@ def test_per_leaf_draws_apart_wherever_a_memory_holds_its_key(where, hide):
         kept, used = jax.random.split(jax.random.fold_in(get(held), calls[0]))
         return jax.random.uniform(used, (2,)), (put(held, kept), calls + 1)
 
-    own = surgery.weight_by_gram(2, fn, init=lambda: (init(), jnp.zeros(2, "uint32")))
+    own = surgery.weight_by_gram(2, fn, init=lambda: (init(), jnp.zeros(2, "int32")))
     tx = surgery.per_leaf(hide(own))
     step, state, draws = jax.jit(tx.update), tx.init([jnp.zeros(2)] * 3), set()
     for _ in range(2):
@@ -244,6 +249,14 @@ def test_per_leaf_draws_apart_wherever_a_memory_holds_its_key(where, hide):
         draws.update(np.ravel(update).tolist())
     assert len(draws) == 12
     assert_equal(optax.tree.get(state, "memory")[1], [np.full(2, 2)] * 3)
+
+
+def test_per_leaf_refuses_what_may_or_may_not_be_a_key():
+    own = surgery.weight_by_gram(
+        2, lambda stats, x, **_: (stats.norms, x), init=lambda: KEY
+    )
+    with pytest.raises(TypeError, match='a name that ends in "key"'):
+        surgery.per_leaf(own).init([0.0, 0.0])
 
 
 def test_per_leaf_draws_apart_from_a_typed_key():
@@ -324,7 +337,7 @@ def test_a_rule_runs_on_a_gram_matrix_with_no_rows():
         Scaled(jnp.asarray(rows @ rows.T), jnp.ones(3)), jnp.ones(3, bool)
     )
     tx = surgery.crmogm(surgery.upgrad(3))
-    weights, _ = Method.of(tx).rule.solve(tasks, tx.init(0.0), {})
+    weights, _ = Method.of(tx).rule.solve(tasks, Method.of(tx).init(0.0), {})
     assert_close(weights.value @ rows, oracles.upgrad(rows))
 
 
@@ -344,13 +357,3 @@ def test_a_decay_rounded_to_one_still_decays():
             for tx in map(build, (almost, 1 - 2**-10))
         )
         assert_close(found[-1], expected[-1])
-
-
-def test_per_leaf_keeps_boxes_only_where_its_checkpoints_have_them():
-    def has_box(inner):
-        params = {"w": nn.Partitioned(jnp.zeros(2), ("model",))}
-        state = surgery.per_leaf(inner).init(params)
-        return "Partitioned" in str(jax.tree.structure(state))
-
-    assert has_box(surgery.excess_mtl(2))
-    assert not has_box(surgery.shared_only(surgery.excess_mtl(2), True))

@@ -78,7 +78,7 @@ def test_separate_functions_keep_a_masked_nan_out():
     (losses, aux), grads = f(PARAMS, DATA.at[1].set(jnp.nan))
     assert aux == {"a": 0, "b": 1, "c": 2}
     assert_close(losses["c"], loss(PARAMS, DATA[2]))
-    tx, mask = surgery.average(3), np.array([True, False, True])
+    tx, mask = surgery.average(list("abc")), np.array([True, False, True])
     update, _ = tx.update(grads, tx.init(PARAMS), PARAMS, row_mask=mask)
     rows = dense_rows(PARAMS, DATA[:3])
     assert_close(update, jax.tree.map(lambda x: x[mask].mean(0), rows))

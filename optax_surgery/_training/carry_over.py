@@ -1,0 +1,166 @@
+"""Moves what a state knows of each task into a state for other tasks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_surgery._core import buffers, paths, task_record
+from optax_surgery._core.boxes import unboxed
+from optax_surgery._core.mixture_weights import LEAST_LOG
+from optax_surgery._core.paths import PyTree, refill
+
+Name = tuple[str, ...]
+
+# Our states' fields, by the axes that run over the tasks. Any other field is a user's
+# memory, whose tasks are on every axis that is as long as they are many.
+_STACKED = {"accumulated", "root_sum_squares"}
+_BY_PAIR = {"task_cosines", "gram", "target_cosines"}
+_FOR_ALL = {"key", "count", "calls", "measures_next", "is_confirming", "microbatch"}
+_FROM_ZERO = {
+    *("task_weights", "task_norms", "scale", "presence", "missed", "first_losses"),
+    *("typical_norms", "steps", "logits", "baseline_risks", "smoothed_weights", "mu"),
+    *("started", "row_totals", "nu", "steps_at_floor", "partial_mean", "last_mean"),
+    *("seen", "last_losses", "peak_losses", "log_multipliers", "mean_excess"),
+    *("excess_variance", "steps_at_ceiling", *_STACKED, *_BY_PAIR),
+}
+# These keep their total, as do `task_weights` that start with one.
+_MIXTURE = {f"{x}_task_weights" for x in ("mean", "recent", "earlier")}
+_SHARES = {"learned_weights", *_MIXTURE}
+_OURS = {*_FROM_ZERO, *_SHARES, "ratios", "log_scales", "log_weights"}
+# What `doge` holds for its target, which may have changed.
+_LEFT_OUT: dict[Any, float] = {"log_weights": LEAST_LOG, **dict.fromkeys(_MIXTURE, 0)}
+_HOLDERS = {"inner_state", "memory", "average", "optimizer_state"}
+
+
+def carry_over(old_state: PyTree, new_state: PyTree) -> PyTree:
+    """Goes on with other tasks: `new_state`, with all that `old_state` knew.
+
+    A task that both have keeps its norms, weights and memory, and a new one starts
+    afresh. Weights that have a fixed total are scaled to keep it. Everything that isn't
+    by task, such as Adam's moments or a train state's parameters, is `old_state`'s
+    wherever that has it, so a new head stays as `new_state` made it. In the memory of
+    a `weight_by_gram`, each axis that is as long as the tasks are many is taken for
+    theirs.
+
+    Args:
+      old_state: Any tree that holds an optimizer's or a balancer's state.
+      new_state: The same from `init`, with the new tasks' names as `num_tasks`. It may
+        be abstract, unless a new task's start is something that only `init` knows.
+
+    Returns:
+      A tree that is laid out and sharded like `new_state`.
+
+    Examples:
+      >>> old, new = surgery.mgda(["code", "web"]), surgery.mgda(["web", "wiki"])
+      >>> _, state = old.update(jnp.diag(jnp.array([5.0, 2.0])), old.init(jnp.zeros(2)))
+      >>> surgery.carry_over(state, new.init(jnp.zeros(2))).task_norms.tolist()
+      [2.0, 0.0]
+    """
+    before, after = task_record.find(old_state), task_record.find(new_state)
+    if before.keys() != after.keys():
+        raise ValueError(
+            "old_state and new_state must hold the same aggregators or balancers, at "
+            f"the same places, but have them at {list(before)} and {list(after)}."
+        )
+    sources = {owner: _sources(before[owner], after[owner]) for owner in after}
+    old, new = (paths.by_name(unboxed(x)) for x in (old_state, new_state))
+    is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in old.values())
+
+    def carry(name: Name, fresh: Any) -> Any:
+        owner, field = _locate(name, after, new)
+        if field == "tasks" or is_abstract:
+            return fresh
+        # An option that is an array has a value for each of the new tasks.
+        if name not in old or ("hyperparams" in name and np.ndim(fresh)):
+            return _concrete(name, fresh)
+        count = before[owner].saved.shape[-2] if field else 0
+        axes = _task_axes(field, old[name], fresh, count, len(sources.get(owner, ())))
+        shape = [*np.shape(old[name])]
+        for axis in axes:
+            shape[axis] = len(sources[owner])
+        if tuple(shape) != np.shape(fresh):
+            raise ValueError(
+                f"{'/'.join(name)} has shape {np.shape(old[name])} in old_state, and "
+                f"{np.shape(fresh)} in new_state. Resize it in old_state first."
+            )
+        if not axes:
+            return old[name]
+        is_balancer = field == "task_weights" and (*owner, "average", "gram") in new
+        is_share = field in _SHARES or (is_balancer and name == (*owner, field))
+        if (
+            isinstance(fresh, jax.ShapeDtypeStruct)
+            and field in _FROM_ZERO
+            and not is_share
+        ):
+            fresh = jnp.zeros(fresh.shape, fresh.dtype)
+        moved = _moved(old[name], _concrete(name, fresh), axes, sources[owner])
+        if (mark := _LEFT_OUT.get(field)) is not None:
+            moved = jnp.where((moved == mark) | (fresh == mark), fresh, moved)
+        return _with_total_of(fresh, moved) if is_share else moved
+
+    leaves = [buffers.put_like(carry(name, x), x) for name, x in new.items()]
+    return task_record.stamped(refill(new_state, leaves))
+
+
+def _concrete(name: Name, fresh: Any) -> Any:
+    if isinstance(fresh, jax.ShapeDtypeStruct):
+        raise TypeError(
+            f"new_state is abstract, but only init knows how {'/'.join(name)} starts. "
+            "Call init and carry_over together, under jax.jit."
+        )
+    return fresh
+
+
+def _sources(old: task_record.Found, new: task_record.Found) -> np.ndarray:
+    """Each new task's place among the old ones, or -1."""
+    if not (old.names and new.names):
+        raise ValueError(
+            f"{'new' if old.names else 'old'}_state doesn't know its tasks' names. "
+            "Build its optimizer with those as num_tasks, in place of a count."
+        )
+    rows = (map(bytes, task_record.encoded(x)) for x in (old.names, new.names))
+    places = {name: i for i, name in enumerate(next(rows))}
+    return np.array([places.get(name, -1) for name in next(rows)])
+
+
+def _locate(name: Name, owners: Any, leaves: Any) -> tuple[Name, str | None]:
+    """The state that a leaf is in, and its field there. None if that isn't by task."""
+    for i in reversed(range(len(name))):
+        owner = name[:i]
+        if name[i] in ("smoothed_weights", "started") and owner not in owners:
+            owner = (*owner, "inner_state")  # `crmogm` around a foreign transformation
+        if owner in owners:
+            if name[i] == "inner_state" and (*owner, "microbatch") in leaves:
+                break  # the whole optimizer that `multi_steps` wraps
+            fields = (x for x in name[i:] if x not in _HOLDERS and not x.isdigit())
+            field = next(fields, "memory")
+            return owner, None if field in _FOR_ALL else field
+    return (), None
+
+
+def _task_axes(field: str | None, old: Any, new: Any, *counts: int) -> list[int]:
+    if field is None or getattr(new, "dtype", None) == "uint32":  # as a random key is
+        return []
+    sizes = enumerate(zip(np.shape(old), np.shape(new)))
+    axes = [axis for axis, pair in sizes if pair == counts]
+    if field in _STACKED:
+        return axes[:1]
+    # `per_leaf` may have put an axis of layers in front.
+    return axes[-2 if field in _BY_PAIR else -1 :] if field in _OURS else axes
+
+
+def _moved(old: Any, fresh: Any, axes: list[int], sources: np.ndarray) -> jax.Array:
+    moved, is_kept = jnp.asarray(old), np.ones((), bool)
+    for axis in axes:
+        moved = moved[(slice(None),) * axis + (np.maximum(sources, 0),)]
+        is_kept = is_kept & (sources >= 0).reshape(-1, *[1] * (moved.ndim - axis - 1))
+    return jnp.where(is_kept, moved.astype(fresh.dtype), fresh)
+
+
+def _with_total_of(fresh: jax.Array, moved: jax.Array) -> jax.Array:
+    total, wanted = (jnp.abs(x).sum(-1, keepdims=True) for x in (moved, fresh))
+    return jnp.where(
+        total > 0, moved * (wanted / jnp.where(total > 0, total, 1)), fresh
+    )

@@ -1,0 +1,184 @@
+"""How states were laid out in formats 1 and 2, and how they become today's.
+
+A state is known by its fields, since `nnx.state` turns its class into a mapping.
+"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_surgery._core.boxes import is_box, is_variable, unboxed
+from optax_surgery._core.paths import PyTree, refill
+from optax_surgery._core.task_record import is_record
+from optax_surgery._multitask.wrappers.average_gram import FAINT
+
+Fields = dict[Any, Any]
+
+_STACKED = ("accumulated", "root_sum_squares")
+
+
+def _from_phase(phase: jax.Array) -> Fields:
+    """A negative phase asked for a measurement. Its remainder still counts the calls.
+
+    Only `every_k`, which no state holds, could tell whether that was after a jump.
+    """
+    return dict(calls=phase, measures_next=phase < 0, is_confirming=phase < 0)
+
+
+def _from_presence(presence: jax.Array) -> Fields:
+    """Each miss halved it, at the default decay, and took 1% off a faint one."""
+    known = jnp.where(presence > 0, presence, 1)
+    missed = jnp.log2(0.5 / jnp.maximum(known, FAINT))
+    missed += jnp.log(jnp.minimum(known / FAINT, 1)) / jnp.log(0.99)
+    presence = jnp.where(presence > 0, jnp.maximum(presence, FAINT), 0)
+    return dict(presence=presence, missed=jnp.maximum(jnp.round(missed), 0))
+
+
+def _from_row_counts(counts: jax.Array) -> Fields:
+    """A count that int32 couldn't hold was the bits of a negative float32."""
+    floats = -lax.bitcast_convert_type(jnp.minimum(counts, 0), "float32")
+    return dict(row_totals=jnp.where(counts < 0, floats, counts.astype("float32")))
+
+
+def _from_running_mean(mean: jax.Array) -> Fields:
+    """It was 0 at an epoch's start, and -2**-120 for a task that was absent so far."""
+    seen = (mean != 0) & (mean != -(2.0**-120))
+    return dict(partial_mean=jnp.where(seen, mean, 0), seen=seen)
+
+
+class _Change(NamedTuple):
+    """The field `old`, which stood where the first of `new` does, gave them all."""
+
+    old: str
+    new: tuple[str, ...]
+    convert: Callable[[jax.Array], Fields]
+    dtype: str | None = None
+
+
+_AMORTIZED = ("calls", "measures_next", "is_confirming")
+# By the fields that tell each kind of state.
+_CHANGES = {
+    _AMORTIZED: [_Change("phase", _AMORTIZED, _from_phase)],
+    ("gram", "scale", "missed"): [
+        _Change("factors", ("scale",), lambda x: dict(scale=1 / x)),
+        _Change("presence", ("presence", "missed"), _from_presence),
+    ],
+    ("microbatch", "row_totals"): [
+        _Change("row_counts", ("row_totals",), _from_row_counts, "int32")
+    ],
+    ("partial_mean", "step_in_epoch"): [
+        _Change("running_mean", ("partial_mean", "seen"), _from_running_mean)
+    ],
+}
+
+
+def layouts(target: PyTree) -> Iterator[PyTree]:
+    """The ways in which an earlier release may have saved `target`."""
+    stacked: list[PyTree] = []
+    _older(target, stacked.append)
+    for choice in itertools.product(*map(_with_fewer_boxes, stacked)):
+        yield _older(target, functools.partial(next, iter(choice)))
+
+
+def _with_fewer_boxes(stacked: PyTree) -> list[PyTree]:
+    """Which boxes were saved went by the release, its options and the kind of file."""
+
+    def keeping(is_kept: Callable[[Any], bool]) -> PyTree:
+        return jax.tree.map(
+            lambda x: x if is_kept(x) else unboxed(x), stacked, is_leaf=is_box
+        )
+
+    def is_partitioned(box: Any) -> bool:
+        return "Partitioned" in (kind.__name__ for kind in type(box).__mro__)
+
+    some = keeping(lambda x: is_variable(x) or is_partitioned(x))
+    ways = stacked, some, keeping(is_variable), unboxed(stacked)
+    return list({jax.tree.structure(x): x for x in ways}.values())
+
+
+def _older(tree: PyTree, box: Callable[[PyTree], PyTree]) -> PyTree:
+    def convert(state: Any) -> Any:
+        fields = {
+            name: box(x) if name in _STACKED else _older(x, box)
+            for name, x in _fields(state).items()
+            if name != "tasks"
+        }
+        for old, new, _, dtype in _changes(fields):
+            first = jax.tree.map(lambda x, to=dtype: _typed(x, to), fields[new[0]])
+            fields = {
+                old if name == new[0] else name: first if name == new[0] else x
+                for name, x in fields.items()
+                if name not in new[1:]
+            }
+        if isinstance(state, Mapping):
+            return type(state)(fields)  # type: ignore[call-arg]
+        return collections.namedtuple(type(state).__name__, fields)(**fields)
+
+    return jax.tree.map(
+        lambda x: convert(x) if _is_state(x) else x, tree, is_leaf=_is_state
+    )
+
+
+def upgraded(target: PyTree, old: PyTree) -> PyTree:
+    """`old`, in one of the `layouts` of `target`, as that is. The records are its."""
+
+    def convert(state: Any, saved: Any) -> Any:
+        fields, before = _fields(state), _fields(saved)
+        for change in _changes(fields):
+            results = [
+                change.convert(x) for x in jax.tree.leaves(before.pop(change.old))
+            ]
+            for name in change.new:
+                pairs = zip(results, jax.tree.leaves(fields[name]))
+                arrays = [x[name].astype(like.dtype) for x, like in pairs]
+                fields[name] = refill(fields[name], arrays)
+        for name, x in before.items():
+            own = fields[name]
+            is_stacked = name in _STACKED
+            fields[name] = (
+                refill(own, jax.tree.leaves(x)) if is_stacked else upgraded(own, x)
+            )
+        is_mapping = isinstance(state, Mapping)
+        return type(state)(fields) if is_mapping else type(state)(**fields)
+
+    return jax.tree.map(
+        lambda x, y: convert(x, y) if _is_state(x) else y,
+        target,
+        old,
+        is_leaf=_is_state,
+    )
+
+
+def _fields(node: Any) -> Fields:
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
+    return {getattr(key, "name", None) or key.key: x for (key,), x in children}
+
+
+def _changes(fields: Any) -> list[_Change]:
+    return [
+        x for marks, own in _CHANGES.items() if set(marks) <= {*fields} for x in own
+    ]
+
+
+def _is_state(node: Any) -> bool:
+    """Whether it is one of ours that was laid out in another way."""
+    if isinstance(node, Mapping):
+        has_record, fields = is_record(node.get("tasks")), [*node]
+    elif type(node).__module__.startswith("optax_surgery."):
+        fields = getattr(node, "_fields", [])
+        has_record = "tasks" in fields
+    else:
+        return False
+    return has_record or _STACKED[1] in fields or bool(_changes(fields))
+
+
+def _typed(x: Any, dtype: str | None) -> Any:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(dtype=dtype or x.dtype)
+    return x.astype(dtype) if dtype else x

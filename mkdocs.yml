@@ -5,7 +5,7 @@ exclude_docs: |
   *.py
   __pycache__/
 hooks: [docs/hooks.py]
-watch: [README.md, examples, optax_surgery]
+watch: [README.md, CHANGELOG.md, examples, optax_surgery]
 extra_css: [site.css]
 
 nav:
@@ -32,6 +32,7 @@ nav:
       - performance.md
       - comparisons.md
       - development.md
+      - CHANGELOG.md
 
 # `mkdocs build --strict` fails on these warnings.
 validation:

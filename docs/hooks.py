@@ -1,8 +1,8 @@
 """Makes the site from pages that also read as plain Markdown in the repository.
 
-The README becomes the home page. Each example gets a page, for the manual's links to
-it. The names that api.md lists become their docstrings, and a table row that starts
-with such a name links there.
+The README becomes the home page. The changelog and each example get a page, for the
+manual's links. The names that api.md lists become their docstrings, and a table row that
+starts with such a name links there.
 """
 
 import ast
@@ -20,9 +20,10 @@ def on_files(files, config):
     def add(path, text, inclusion=InclusionLevel.NOT_IN_NAV):
         files.append(File.generated(config, path, content=text, inclusion=inclusion))
 
-    readme = (ROOT / "README.md").read_text("utf-8").replace("](docs/", "](")
-    readme = readme.replace("](examples)", "](examples/index.md)")
-    add("index.md", readme, InclusionLevel.INCLUDED)
+    for source, page in ("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md"):
+        text = (ROOT / source).read_text("utf-8").replace("](docs/", "](")
+        text = text.replace("](examples)", "](examples/index.md)")
+        add(page, text, InclusionLevel.INCLUDED)
 
     index = "# Examples\n\n| File | Is |\n| --- | --- |\n"
     for path in sorted((ROOT / "examples").rglob("*.py")):
@@ -39,6 +40,7 @@ def on_files(files, config):
 def on_page_markdown(markdown, page, config, files):
     if page.file.src_uri == "api.md":
         return LISTED_NAME.sub(r"::: optax_surgery.\1\n", markdown)
+    markdown = markdown.replace("](../CHANGELOG.md", "](CHANGELOG.md")
     reference = files.get_file_from_path("api.md").content_string
     for name in LISTED_NAME.findall(reference):
         link = f"[`{name}`](api.md#optax_surgery.{name})"

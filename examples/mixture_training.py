@@ -63,7 +63,7 @@ def train_step(
     by_source = surgery.value_and_mixed_grads(loss, SIZES, lazy=True)
     params, opt_state = state["params"], state["opt_state"]
     losses, grads, counts = by_source(params, batch["task"], batch["x"], batch["y"])
-    updates, opt_state = tx.update(grads, opt_state, params, row_counts=counts)
+    updates, opt_state = tx.update(grads, opt_state, params)
     state = {"params": optax.apply_updates(params, updates), "opt_state": opt_state}
     return state, losses, counts
 

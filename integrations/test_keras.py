@@ -13,6 +13,7 @@ import pytest
 
 import optax_surgery as surgery
 from examples.trainers import with_keras as example
+from integrations import earlier
 from tests import oracles
 
 RATE, EVERY, BATCH_SIZE = 0.01, 2, 256
@@ -54,8 +55,8 @@ def make_problem(tasks, optimizer=keras.optimizers.SGD, *, layout="data", parts=
         RATE, gradient_accumulation_steps=parts if parts > 1 else None
     )
     batch_size, every = BATCH_SIZE // parts, EVERY * parts
-    count = len(example.DOMAINS if tasks == "domains" else example.OUTPUTS)
-    balancer = surgery.gradient_balancer(surgery.nash_mtl(count), sketch_size=2**16)
+    named = len(example.DOMAINS) if tasks == "domains" else example.OUTPUTS
+    balancer = surgery.gradient_balancer(surgery.nash_mtl(named), sketch_size=2**16)
     if tasks == "domains":
         model, data, domains = example.domain_problem(optimizer, batch_size)
         callback = example.between_domains(model, data, domains, balancer, every)
@@ -241,3 +242,24 @@ def test_the_script_refuses_a_period_of_zero(capsys):
     with pytest.raises(SystemExit):
         example.main(["--every=0"])
     assert "at least 1" in capsys.readouterr().err
+
+
+def test_an_earlier_releases_weights_are_upgraded_whole(tmp_path):
+    old, new = (str(tmp_path / f"{x}.weights.h5") for x in ("old", "new"))
+    balancer = surgery.gradient_balancer(surgery.nash_mtl(len(example.DOMAINS)))
+    state, first = earlier.measured(balancer), make_problem("domains")
+    Run(first).fit(1)
+    example.keep(first.model, earlier.in_format_2(state))
+    first.model.save_weights(old)
+
+    last = make_problem("domains")
+    with pytest.raises(ValueError, match="could not be loaded"):
+        last.model.load_weights(old)
+    example.upgrade(make_problem("domains").model, balancer, old, new)
+    last.model.load_weights(new)
+    found = jax.tree.map(np.array, last.callback.saved)
+    jax.tree.map(np.testing.assert_array_equal, found, state)
+    for part in (lambda x: x.trainable_variables), (lambda x: x.optimizer.variables):
+        np.testing.assert_array_equal(
+            *(flat([np.array(v) for v in part(x.model)]) for x in (first, last))
+        )

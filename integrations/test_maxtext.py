@@ -18,6 +18,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_ke
 
 import optax_surgery as surgery
 from benchmarks import products
+from integrations import earlier
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "trainers"
 sys.path.append(str(EXAMPLES))
@@ -360,3 +361,42 @@ def test_the_benchmark_counts_a_product_once_for_each_trip():
     args = np.ones((3, 8, 64), np.float32), np.ones((5, 64, 64), np.float32)
     program = jax.jit(batches).lower(*args).compile()
     assert products.flops(program) == 3 * 2 * 8 * 64 * (5 * 64 + 16)
+
+
+def resumed(folder, saved, balancer):
+    """The weighting of a run of `balancer`, from a checkpoint that holds `saved`."""
+    settings = [f"base_output_directory={folder}", "async_checkpointing=false"]
+    config = example.configure(settings)
+    mesh = example.maxtext_utils.get_mesh_from_config(config)
+
+    def start(balancer):
+        new_state = example.state_maker(config, mesh, balancer)
+        manager = example.train_utils.create_checkpoint_manager(config, mesh, new_state)
+        setup = example.maxtext_utils.setup_training_state
+        return setup(None, config, mesh, manager, new_state)[0], manager
+
+    state, manager = start(balancer._replace(init=lambda: saved))
+    example.checkpointing.maybe_save_checkpoint(manager, state, config, None, 0)
+    state, manager = start(balancer)
+    glue.restore_weighting(state, manager)
+    return state.model.weighting.get_value()
+
+
+def test_an_earlier_releases_weighting_is_restored_whole(tmp_path):
+    state = jax.device_get(earlier.measured(NASH))
+    found = resumed(tmp_path, earlier.in_format_2(state), NASH)
+    jax.tree.map(np.testing.assert_array_equal, found, state)
+
+
+def test_a_checkpoint_from_before_the_balancer_starts_it_afresh(tmp_path):
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        resumed(tmp_path, {"other": np.ones(1)}, NASH),
+        NASH.init(),
+    )
+
+
+def test_the_weighting_of_other_domains_is_refused(tmp_path):
+    old, new = (surgery.gradient_balancer(surgery.nash_mtl([*x])) for x in ("ab", "bc"))
+    with pytest.raises(ValueError, match="carry_over"):
+        resumed(tmp_path, jax.device_get(earlier.measured(old)), new)

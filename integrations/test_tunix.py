@@ -31,6 +31,7 @@ from tunix.models.llama3 import model as llama  # noqa: E402
 from tunix.sft.checkpoint_options import TunixCheckpointingOptions  # noqa: E402
 
 from examples.trainers import with_tunix as example  # noqa: E402
+from integrations import earlier  # noqa: E402
 from tests import oracles  # noqa: E402
 
 # Tunix and Qwix raise thousands of these.
@@ -232,3 +233,29 @@ def test_the_script_refuses_a_period_of_zero(capsys):
     with pytest.raises(SystemExit):
         example.main(["--every=0"])
     assert "at least 1" in capsys.readouterr().err
+
+
+def test_an_earlier_releases_checkpoint_is_upgraded_whole(model, run, tmp_path):
+    def trainer(folder):
+        config = TrainingConfig(
+            eval_every_n_steps=1, max_steps=STEPS, checkpoint_root_directory=str(folder)
+        )
+        return example.make_trainer(nnx.clone(model), optax.adam(RATE), config)
+
+    state, (old, new) = earlier.measured(example.BALANCER), (tmp_path / x for x in "ab")
+    as_it_was = example.BALANCER._replace(init=lambda: earlier.in_format_2(state))
+    with mock.patch.object(example, "BALANCER", as_it_was):
+        first = trainer(old)
+    nnx.update(first.model, nnx.state(run.trainer.model, nnx.LoRAParam))
+    adam = first.optimizer.opt_state[1]
+    nnx.update(adam, jax.tree.map(lambda x: x + 1, nnx.state(adam)))
+    first.checkpoint_manager.save(3, first.model, first.optimizer, True, force=True)
+    first.checkpoint_manager.close()
+
+    example.upgrade(trainer(new), str(old))
+    last = trainer(new)
+    weighting, moments = nnx.as_pure(last.optimizer.opt_state)
+    assert last.train_steps == 3
+    jax.tree.map(np.testing.assert_array_equal, weighting, state)
+    jax.tree.map(np.testing.assert_array_equal, moments, nnx.as_pure(adam))
+    np.testing.assert_array_equal(flat(lora_of(last.model)), flat(run.lora[STEPS]))

@@ -12,6 +12,7 @@ import jax
 from flax import nnx
 from maxtext.trainers.pre_train import train
 from maxtext.utils.vocabulary_tiling import vocab_tiling_nnx_loss
+from orbax.checkpoint import v1 as ocp
 
 import optax_surgery as surgery
 
@@ -46,6 +47,28 @@ def _edit(function: Callable[..., Any], changes: dict[str, str]) -> None:
     exec(code, function.__globals__, defined)
     # In place, since MaxText's modules have already imported it by name.
     function.__code__ = defined[function.__name__].__code__
+
+
+def restore_weighting(state: nnx.State, manager: Any) -> None:
+    """Reads `state.model.weighting` again, from the checkpoint that MaxText restored.
+
+    MaxText starts a variable afresh, without a word, if it was saved in another layout:
+    by an earlier release of the library, or for other domains.
+    """
+    if manager is None or manager.latest is None:
+        return
+
+    context = ocp.Context()
+    context.pytree.loading.partial_load = True
+
+    def read(layout: Any) -> Any:
+        part = {"nnx_aux": {"model": {"weighting": layout}}}
+        with context:
+            items = ocp.load(manager.latest.path, part, checkpointable_name="items")
+        return items["nnx_aux"]["model"]["weighting"]
+
+    weighting = state.model.weighting
+    weighting.set_value(surgery.restore(read, weighting.get_value()))
 
 
 def jit_measure(balancer: Any, config: Any, graph: nnx.GraphDef) -> Any:

@@ -61,12 +61,7 @@ class Surgery(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self.read_probe, self.reweigh, self.every = read_probe, reweigh, every
-        self.saved = jax.tree.map(
-            lambda x: keras.Variable(x, trainable=False), balancer.init()
-        )
-        # Keras checkpoints a layer that nothing calls, and `load_model` passes over it.
-        model.weighting = keras.layers.Layer()
-        model.weighting.state = jax.tree.leaves(self.saved)
+        self.saved = keep(model, balancer.init())
 
         @jax.jit
         def measure(weighting: Any, params: Any, frozen: Any, probe: Any) -> Any:
@@ -93,6 +88,27 @@ class Surgery(keras.callbacks.Callback):
         )
         jax.tree.map(keras.Variable.assign, self.saved, weighting)
         self.reweigh(np.asarray(weighting.task_weights))
+
+
+def keep(model: keras.Model, state: Any) -> Any:
+    """`state` as variables that the model saves."""
+    variables = jax.tree.map(lambda x: keras.Variable(x, trainable=False), state)
+    # Keras checkpoints a layer that nothing calls, and `load_model` passes over it.
+    model.weighting = keras.layers.Layer()
+    model.weighting.state = jax.tree.leaves(variables)
+    return variables
+
+
+def upgrade(model: keras.Model, balancer: Any, old: str, new: str) -> None:
+    """Saves at `new` the weights that a run with an earlier library saved at `old`."""
+
+    def read(layout: Any) -> Any:
+        variables = keep(model, layout)
+        model.load_weights(old)
+        return jax.tree.map(np.array, variables)
+
+    keep(model, surgery.restore(read, balancer.init()))
+    model.save_weights(new)
 
 
 def distribute(array: np.ndarray) -> Any:

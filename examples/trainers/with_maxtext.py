@@ -91,6 +91,7 @@ def main(settings: Sequence[str]) -> None:
     state, *_ = maxtext_utils.setup_training_state(
         None, config, mesh, manager, new_state
     )
+    maxtext_surgery.restore_weighting(state, manager)  # surgery
     data = maxtext_data.Loader(config, mesh, domains=4)
 
     for step in range(int(state.optimizer.step[...]), config.steps):

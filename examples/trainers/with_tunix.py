@@ -16,9 +16,11 @@ import optax
 import qwix
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
+from orbax.checkpoint import v1 as ocp
 from tunix import PeftTrainer, TrainingConfig
 from tunix.models.llama3 import model as llama
 from tunix.sft import utils
+from tunix.sft.checkpoint_manager import CheckpointManager
 
 import optax_surgery as surgery
 
@@ -37,6 +39,29 @@ def make_trainer(
     keep = optax.identity()._replace(init=lambda _: BALANCER.init())
     trainer = PeftTrainer(model, optax.chain(keep, tx), config)
     return trainer.with_gen_model_input_fn(model_inputs)
+
+
+def upgrade(trainer: PeftTrainer, old_folder: str) -> None:
+    """Saves, as `trainer`'s own, the last checkpoint of an earlier library's run.
+
+    Give the trainer a new folder. One that is made after this resumes from there.
+    """
+    old, optimizer = CheckpointManager(old_folder), trainer.optimizer
+    step, metadata = old.maybe_restore(trainer.model, restore_only_lora_params=True)
+
+    def read(layout: Any) -> Any:
+        path = os.path.join(old_folder, str(step))
+        return ocp.load_checkpointables(path, {"optimizer_state": layout})[
+            "optimizer_state"
+        ]
+
+    nnx.update(
+        optimizer, surgery.restore(read, nnx.state(optimizer, nnx.optimizer.OptState))
+    )
+    trainer.checkpoint_manager.save(
+        step, trainer.model, optimizer, True, force=True, custom_metadata=metadata
+    )
+    trainer.checkpoint_manager.close()
 
 
 def weighted_batches(trainer: PeftTrainer, every: int) -> Iterator[Batch]:

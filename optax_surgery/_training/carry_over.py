@@ -19,7 +19,7 @@ _STACKED = {"accumulated", "root_sum_squares"}
 _BY_PAIR = {"task_cosines", "gram", "target_cosines"}
 _FOR_ALL = {"key", "count", "calls", "measures_next", "is_confirming", "microbatch"}
 _FROM_ZERO = {
-    *("task_weights", "task_norms", "scale", "presence", "missed", "first_losses"),
+    *("task_weights", "task_norms", "presence", "missed", "first_losses"),
     *("typical_norms", "steps", "logits", "baseline_risks", "smoothed_weights", "mu"),
     *("started", "row_totals", "nu", "steps_at_floor", "partial_mean", "last_mean"),
     *("seen", "last_losses", "peak_losses", "log_multipliers", "mean_excess"),
@@ -28,7 +28,7 @@ _FROM_ZERO = {
 # These keep their total, as do `task_weights` that start with one.
 _MIXTURE = {f"{x}_task_weights" for x in ("mean", "recent", "earlier")}
 _SHARES = {"learned_weights", *_MIXTURE}
-_OURS = {*_FROM_ZERO, *_SHARES, "ratios", "log_scales", "log_weights"}
+_OURS = {*_FROM_ZERO, *_SHARES, "factors", "ratios", "log_scales", "log_weights"}
 # What `doge` holds for its target, which may have changed.
 _LEFT_OUT: dict[Any, float] = {"log_weights": LEAST_LOG, **dict.fromkeys(_MIXTURE, 0)}
 _HOLDERS = {"inner_state", "memory", "average", "optimizer_state"}
@@ -89,12 +89,15 @@ def carry_over(old_state: PyTree, new_state: PyTree) -> PyTree:
             return old[name]
         is_balancer = field == "task_weights" and (*owner, "average", "gram") in new
         is_share = field in _SHARES or (is_balancer and name == (*owner, field))
+        start = (
+            1 if field in ("factors", "ratios") else 0 if field in _FROM_ZERO else None
+        )
         if (
             isinstance(fresh, jax.ShapeDtypeStruct)
-            and field in _FROM_ZERO
+            and start is not None
             and not is_share
         ):
-            fresh = jnp.zeros(fresh.shape, fresh.dtype)
+            fresh = jnp.full(fresh.shape, start, fresh.dtype)
         moved = _moved(old[name], _concrete(name, fresh), axes, sources[owner])
         if (mark := _LEFT_OUT.get(field)) is not None:
             moved = jnp.where((moved == mark) | (fresh == mark), fresh, moved)

@@ -80,7 +80,8 @@ def _like(layout: PyTree, result: PyTree | bytes) -> PyTree:
     for name, like in paths.by_name(layout).items():
         if name not in found:
             raise ValueError(f"The checkpoint has nothing at {'/'.join(name)}.")
-        leaves.append(x := found.pop(name))
+        x = found.pop(name)
+        leaves.append(like if isinstance(x, jax.ShapeDtypeStruct) else x)  # not read
         if hasattr(x, "shape") and hasattr(like, "shape") and x.shape != like.shape:
             raise ValueError(
                 f"The checkpoint has shape {x.shape} at {'/'.join(name)}, and the "

@@ -65,10 +65,7 @@ _AMORTIZED = ("calls", "measures_next", "is_confirming")
 # By the fields that tell each kind of state.
 _CHANGES = {
     _AMORTIZED: [_Change("phase", _AMORTIZED, _from_phase)],
-    ("gram", "scale", "missed"): [
-        _Change("factors", ("scale",), lambda x: dict(scale=1 / x)),
-        _Change("presence", ("presence", "missed"), _from_presence),
-    ],
+    ("gram", "missed"): [_Change("presence", ("presence", "missed"), _from_presence)],
     ("microbatch", "row_totals"): [
         _Change("row_counts", ("row_totals",), _from_row_counts, "int32")
     ],

@@ -11,7 +11,7 @@ from jax import lax
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide
-from optax_surgery._core.scaling import Scaled, sum_grams
+from optax_surgery._core.scaling import Scaled, inverse, sum_grams
 from optax_surgery._core.tasks import TaskSet
 from optax_surgery._multitask.method import Method, Rule
 from optax_surgery._rows.rows import Rows
@@ -28,15 +28,16 @@ _PATIENCE = 3
 
 
 class AverageGram(NamedTuple):
-    """The running average, which is `gram` and `scale` as in `Scaled`.
+    """The running average.
 
     Attributes:
+      gram: That of the rows times `factors`, which keep it in range.
       presence: The same average of the masks. It is 0 for a task not yet measured.
       missed: How many measurements in a row have lacked each task that has been.
     """
 
     gram: jax.Array
-    scale: jax.Array
+    factors: jax.Array
     presence: jax.Array
     missed: jax.Array
 
@@ -77,12 +78,14 @@ def measuring(sketch_size: int | None) -> Callable[[Rows], Scaled]:
 
 
 def scaled(average: AverageGram) -> Scaled:
-    return Scaled(average.gram, average.scale)
+    return Scaled(average.gram, inverse(average.factors))
 
 
 def empty(count: int, dtype: jnp.dtype) -> AverageGram:
-    vectors = (jnp.zeros(count, x) for x in (dtype, dtype, "int32"))
-    return AverageGram(jnp.zeros((count, count), dtype), *vectors)
+    gram, presence = jnp.zeros((count, count), dtype), jnp.zeros(count, dtype)
+    return AverageGram(
+        gram, jnp.ones(count, dtype), presence, jnp.zeros(count, "int32")
+    )
 
 
 @jax.jit
@@ -111,7 +114,7 @@ def update(
     gram, scale = sum_grams(Scaled(jnp.where(shares > 0, shares * grams, 0), scales))
     # A task that was looked at isn't overdue, even if its row was of no use.
     missed = jnp.where(live | (presence == 0), 0, optax.safe_increment(average.missed))
-    return Updated(AverageGram(gram, scale, presence, missed), broken, jumped)
+    return Updated(AverageGram(gram, inverse(scale), presence, missed), broken, jumped)
 
 
 def overdue(average: AverageGram) -> jax.Array:

@@ -15,8 +15,9 @@ from jax import lax
 from optax_surgery._core import meshes, numerics
 from optax_surgery._core.paths import Vector
 from optax_surgery._core.scaling import Scaled, in_range
+from optax_surgery._rows.dense import AllToAll
 from optax_surgery._rows.factored import cancellation
-from optax_surgery._rows.leaf import AllToAll, Leaf
+from optax_surgery._rows.leaf import Leaf
 
 
 @functools.partial(
@@ -42,7 +43,7 @@ class Colocated:
 
     def gram(self, multipliers: jax.Array | None = None) -> jax.Array:
         def terms(leaves: list[Leaf]) -> Vector:
-            by_kind: dict[type[Leaf], list[Leaf]] = {}
+            by_kind: dict[type[Leaf], list[Any]] = {}
             for leaf in leaves:
                 by_kind.setdefault(type(leaf), []).append(leaf)
             each = (kind.gram_terms(own, multipliers) for kind, own in by_kind.items())

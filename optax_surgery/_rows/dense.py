@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,14 @@ from optax_surgery._core.arrays import scale_rows, take_rows
 from optax_surgery._core.numerics import widen
 from optax_surgery._core.paths import Vector
 from optax_surgery._kernels import contraction, tiles
-from optax_surgery._rows.leaf import AllToAll
+
+
+class AllToAll(NamedTuple):
+    """The mesh `axes` that divided the rows now divide this `dimension` of each."""
+
+    dimension: int
+    axes: meshes.Axes
+    manual: bool
 
 
 @jax.tree_util.register_dataclass
@@ -33,16 +40,23 @@ class Dense:
 
     @property
     def width(self) -> int:
+        """The multiplications in one entry of the Gram matrix."""
         return math.prod(self.shape[1:])
 
+    # The entries of a row that are held one by one, and that `take` copies.
     dense_width = width
-    may_cancel = overflows_in_parts = False
+    # Whether a row is a sum of terms, whose products need `cancellation.py`.
+    may_cancel = False
+    # Whether a row's square may overflow on the way, though the row is short.
+    overflows_in_parts = False
 
     @staticmethod
-    def gram_terms(leaves: Sequence["Dense"], multipliers: jax.Array | None) -> Vector:
+    def gram_terms(leaves: list["Dense"], multipliers: jax.Array | None) -> Vector:
+        """Terms of the Gram matrix of some leaves of this kind, times `multipliers`."""
         return contraction.grams([x.array for x in leaves], multipliers)
 
     def squares(self, multipliers: jax.Array) -> jax.Array:
+        """The squared norms of the rows, times `multipliers`."""
         return contraction.row_squares(self.array, multipliers)
 
     @jax.jit
@@ -58,6 +72,10 @@ class Dense:
         return contraction.combine(self.array, weights, mask)
 
     def peaks(self, shows_nan: bool = True) -> jax.Array:
+        """About the size of each row's largest entry; infinite if one isn't finite.
+
+        Without `shows_nan` it is quicker, and a row with a NaN may get any size.
+        """
         return contraction.row_peaks(self.array, shows_nan)
 
     @jax.jit
@@ -79,16 +97,19 @@ class Dense:
     def to_array(self) -> jax.Array:
         return self.array
 
-    for_user = to_array
+    for_user = to_array  # what stands for the leaf in a user's tree
 
     def like_a_row(self, vector: jax.Array) -> jax.Array:
+        """`vector`, divided over Explicit axes as the products with it need."""
         return meshes.reshard(vector, meshes.spec(self.array)[1:], like=self.array)
 
     def gathered(self, row_axes: meshes.Axes) -> "Dense":
+        """With the rows of all devices of a `shard_map`, if that moves little."""
         return self
 
     def colocated(self, row_axes: meshes.Axes) -> tuple["Dense", AllToAll | None]:
-        """Trades a sharding of the rows for one of a dimension."""
+        """With the same part of every row on each device, and how it got there."""
+        # Trades a sharding of the rows for one of a dimension.
         x, spec = self.array, list(meshes.spec(self.array))
         axes = row_axes or spec[0]
         if not axes:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 import jax
@@ -27,9 +27,8 @@ from optax_surgery._core.numerics import (
 )
 from optax_surgery._core.paths import Vector
 from optax_surgery._kernels.contraction import contract, contract_in_bfloat16
-from optax_surgery._rows.dense import Dense
+from optax_surgery._rows.dense import AllToAll, Dense
 from optax_surgery._rows.factored.seal import is_intact, new_seal
-from optax_surgery._rows.leaf import AllToAll, Leaf
 
 
 class Product(NamedTuple):
@@ -101,9 +100,7 @@ class Factored:
         return contract_in_bfloat16 if self.in_bfloat16 else contract
 
     @staticmethod
-    def gram_terms(
-        leaves: Sequence["Factored"], multipliers: jax.Array | None
-    ) -> Vector:
+    def gram_terms(leaves: list["Factored"], multipliers: jax.Array | None) -> Vector:
         return [
             (x if multipliers is None else x.scaled(multipliers)).gram() for x in leaves
         ]
@@ -224,12 +221,12 @@ class Factored:
     def like_a_row(self, vector: jax.Array) -> jax.Array:
         return vector
 
-    def gathered(self, row_axes: meshes.Axes) -> Leaf:
+    def gathered(self, row_axes: meshes.Axes) -> Self | Dense:
         if self._has_local_offset(row_axes):
             return Dense(self.to_array())
         return self._gather_rows(row_axes) if row_axes else self
 
-    def colocated(self, row_axes: meshes.Axes) -> tuple[Leaf, AllToAll | None]:
+    def colocated(self, row_axes: meshes.Axes) -> tuple[Self | Dense, AllToAll | None]:
         if self._has_local_offset(row_axes):
             return Dense(self.to_array()).colocated(row_axes)
         return self._gather_rows(row_axes), None

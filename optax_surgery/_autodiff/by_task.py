@@ -20,7 +20,6 @@ from optax_surgery._core import arguments, buffers, meshes
 from optax_surgery._core.arrays import take_rows
 from optax_surgery._core.numerics import per_row, wide, widen
 from optax_surgery._core.paths import PyTree, Vector
-from optax_surgery._rows.colocated import colocate
 from optax_surgery._rows.dense import Dense
 
 # More blocks need less padding, but each has a gradient to write and read.
@@ -44,8 +43,7 @@ class Assignment(NamedTuple):
 
     def to_rows(self, terms: jax.Array) -> jax.Array:
         # On a mesh, each device sums its own part of every term.
-        (leaf,) = colocate([Dense(meshes.spread_within_rows(terms))], ()).leaves
-        whole = leaf.to_array()
+        whole = Dense(meshes.spread_within_rows(terms)).colocated(())[0].array
         shares = per_row(self.shares.astype(wide(terms.dtype)), whole)
         return self.sum(widen(whole) * shares).astype(terms.dtype)
 

@@ -104,12 +104,6 @@ class Colocated:
         return dataclasses.replace(self, leaves=list(map(fn, self.leaves, *others)))
 
 
-def colocate(leaves: Sequence[Leaf], row_axes: meshes.Axes) -> Colocated:
-    """`row_axes` are the `shard_map` axes that divide the rows."""
-    pairs = [leaf.colocated(row_axes) for leaf in leaves]
-    return Colocated([leaf for leaf, _ in pairs], tuple(how for _, how in pairs))
-
-
 def sum_products(
     terms: Callable[[list[Leaf]], Vector],
     leaves: Sequence[Leaf],

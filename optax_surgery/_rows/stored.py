@@ -14,12 +14,7 @@ from optax_surgery._core.numerics import mean_weights
 from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._core.scaling import Scaled, inverse, unscaled
 from optax_surgery._kernels.contraction import reduce_rows
-from optax_surgery._rows.colocated import (
-    Colocated,
-    colocate,
-    sum_over_leaves,
-    sum_products,
-)
+from optax_surgery._rows.colocated import Colocated, sum_over_leaves, sum_products
 from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.leaf import Leaf
 
@@ -71,11 +66,7 @@ class Reduced(NamedTuple):
     part: Any = None
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["leaves", "mask"],
-    meta_fields=["count", "row_axes"],
-)
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StoredRows:
     """`Rows`, wherever the user's program has put them.
@@ -89,8 +80,8 @@ class StoredRows:
 
     leaves: list[Leaf]
     mask: jax.Array | None
-    count: int
-    row_axes: meshes.Axes = ()
+    count: int = dataclasses.field(metadata={"static": True})
+    row_axes: meshes.Axes = dataclasses.field(default=(), metadata={"static": True})
 
     @property
     def num_leaves(self) -> int:
@@ -203,7 +194,8 @@ class StoredRows:
         return jnp.where(is_own, repeated, 0)
 
     def colocated(self) -> Colocated:
-        return colocate(self.leaves, self.row_axes)
+        pairs = [leaf.colocated(self.row_axes) for leaf in self.leaves]
+        return Colocated([leaf for leaf, _ in pairs], tuple(how for _, how in pairs))
 
     def with_arrays(self, arrays: Sequence[jax.Array]) -> Self:
         """Other dense rows, masked and divided between devices as these are."""

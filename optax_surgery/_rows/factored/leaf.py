@@ -53,11 +53,7 @@ class Offset(NamedTuple):
     vector: jax.Array
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["products", "offsets", "seal"],
-    meta_fields=["row_shape", "dtype", "left_axes", "in_bfloat16", "may_cancel"],
-)
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Factored:
     """A `Leaf` that is the sum of `products` and `offsets`.
@@ -70,11 +66,11 @@ class Factored:
 
     products: tuple[Product, ...]
     offsets: tuple[Offset, ...]
-    row_shape: tuple[int, ...]
-    dtype: jnp.dtype
-    left_axes: tuple[int, ...]
-    in_bfloat16: bool
-    may_cancel: bool
+    row_shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
+    left_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    in_bfloat16: bool = dataclasses.field(metadata={"static": True})
+    may_cancel: bool = dataclasses.field(metadata={"static": True})
     seal: jax.Array | None = None
 
     @property
@@ -113,7 +109,7 @@ class Factored:
             return lax.map(lambda i: self.inner(self._row(i)), jnp.arange(rows))
         terms = [self._cross(a, b) for a in self.products for b in self.products]
         for amounts, vector in self.offsets:
-            with_products = self._inner(vector, offsets=False)
+            with_products = self.inner(vector, offsets=False)
             terms.append(jnp.outer(self.inner(vector), amounts))
             terms.append(jnp.outer(amounts, with_products))
         return _sum(terms)
@@ -123,8 +119,22 @@ class Factored:
         indices = jnp.arange(self.shape[0])[:, None]
         return jax.vmap(lambda index: whole.take(index).gram()[0, 0])(indices)
 
-    def inner(self, vector: jax.Array) -> jax.Array:
-        return self._inner(vector.real, offsets=True)
+    def inner(self, vector: jax.Array, *, offsets: bool = True) -> jax.Array:
+        vector = vector.real
+        terms = [jnp.zeros(self.shape[0], wide(self.dtype))]
+        for product in self.products:
+            left, right = product
+            if product.is_lookup:
+                mapped = take_rows(vector, left)
+            else:
+                axes = range(2, left.ndim)
+                mapped = self.contract(left, vector, axes, self.left_axes)
+            mapped = meshes.place_like(widen(mapped), right)
+            terms.append(jnp.sum(mapped * right, axis=range(1, right.ndim)))
+        for amounts, own in self.offsets if offsets else ():
+            axes = range(own.ndim)
+            terms.append(amounts * contract(own, vector, axes, axes))
+        return _sum(terms)
 
     def combine(self, weights: jax.Array, mask: jax.Array | None) -> jax.Array:
         weights = keep_rows(as_multiplier(weights, self.dtype), mask)
@@ -249,22 +259,6 @@ class Factored:
             products=jax.tree.map(fn, self.products),
             offsets=tuple(Offset(fn(a), vector) for a, vector in self.offsets),
         )
-
-    def _inner(self, vector: jax.Array, *, offsets: bool) -> jax.Array:
-        terms = [jnp.zeros(self.shape[0], wide(self.dtype))]
-        for product in self.products:
-            left, right = product
-            if product.is_lookup:
-                mapped = take_rows(vector, left)
-            else:
-                axes = range(2, left.ndim)
-                mapped = self.contract(left, vector, axes, self.left_axes)
-            mapped = meshes.place_like(widen(mapped), right)
-            terms.append(jnp.sum(mapped * right, axis=range(1, right.ndim)))
-        for amounts, own in self.offsets if offsets else ():
-            axes = range(own.ndim)
-            terms.append(amounts * contract(own, vector, axes, axes))
-        return _sum(terms)
 
     def _cross(self, a: Product, b: Product) -> jax.Array:
         """Inner products of the rows of `a` with the rows of `b`."""

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_surgery._core import arguments, buffers
+from optax_surgery._core import arguments, buffers, prng
 from optax_surgery._core.boxes import reboxed, unboxed
 from optax_surgery._core.paths import PyTree
 from optax_surgery._ordering.pairs import check_divisible
-from optax_surgery._ordering.state import Memory, OrderingState
+from optax_surgery._ordering.reshuffle import ReshuffleMemory
+from optax_surgery._ordering.state import OrderingState, shuffled, sorted_by_marks
 
 
 def example_order(opt_state: PyTree) -> jax.Array:
@@ -100,7 +101,10 @@ def _batches(order: jax.Array, batch_size: int) -> tuple[jax.Array, jax.Array]:
 
 def _advance(state: OrderingState) -> OrderingState:
     # Outside `jit`, `zeros_like` keeps every kind of sharding; inside, only Explicit.
-    memory: Memory = state.memory.next_epoch()
-    order = memory.next_order(state.order, state.marks)
+    memory = state.memory.next_epoch()
+    if isinstance(memory, ReshuffleMemory):
+        order = shuffled(prng.advance(memory.key)[1], state.order.shape)
+    else:
+        order = sorted_by_marks(state.order, state.marks)
     marks, position = buffers.zeros_like((state.marks, state.position))
     return OrderingState(order, marks, position, state.overrun, memory)

@@ -12,12 +12,7 @@ from optax_surgery._core.numerics import divide
 from optax_surgery._core.paths import PyTree, refill
 from optax_surgery._ordering import lift
 from optax_surgery._ordering.balance import balance
-from optax_surgery._ordering.state import (
-    OrderingState,
-    as_marks,
-    record,
-    sorted_by_marks,
-)
+from optax_surgery._ordering.state import OrderingState, as_marks, record
 from optax_surgery._rows.stored import StoredRows
 
 
@@ -33,12 +28,6 @@ class GraBMemory(NamedTuple):
 
         last_mean = jax.tree.map(mean, self.gradient_sum, self.last_mean)
         return buffers.zeros_like(self)._replace(last_mean=last_mean)
-
-    def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
-        return sorted_by_marks(order, marks)
-
-    def like_params(self) -> PyTree:
-        return self.signed_sum
 
 
 def grab(

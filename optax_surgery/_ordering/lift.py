@@ -11,8 +11,7 @@ from optax_surgery._core import arguments, prng
 from optax_surgery._core.numerics import real_dtype
 from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._core.transformation import transformation
-from optax_surgery._ordering import state as ordering_state
-from optax_surgery._ordering.state import Memory, OrderingState
+from optax_surgery._ordering.state import OrderingState, check_order, start
 from optax_surgery._rows.reading import read, read_rows
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import StoredRows
@@ -24,7 +23,7 @@ def ordering(
     shape: tuple[int, ...],
     key: prng.Key,
     initial_order: Any,
-    init_memory: Callable[[PyTree], Memory],
+    init_memory: Callable[[PyTree], Any],
     step: Callable[[Rows, OrderingState], tuple[Vector, OrderingState]],
     sketch_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -36,20 +35,18 @@ def ordering(
     if sketch_size is not None:
         arguments.integer("sketch_size", sketch_size)
     if initial_order is not None:
-        initial_order = ordering_state.check_order(
-            "initial_order", initial_order, shape
-        )
+        initial_order = check_order("initial_order", initial_order, shape)
 
     def init(params: PyTree) -> OrderingState:
         if sketch_size is not None:
             params = jnp.zeros(sketch_size, real_dtype(jax.tree.leaves(params)))
-        return ordering_state.start(shape, key, initial_order, init_memory(params))
+        return start(shape, key, initial_order, init_memory(params))
 
     def update(
         updates: PyTree, state: OrderingState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, OrderingState]:
         if params is None and sketch_size is None:
-            params = state.memory.like_params()
+            params = getattr(state.memory, "signed_sum", None)
         rows = read(updates, params, extra_args).rows
         if sketch_size is None:
             mean, state = step(rows, state)

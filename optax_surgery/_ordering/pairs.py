@@ -11,12 +11,7 @@ from optax_surgery._core import arguments, buffers, prng
 from optax_surgery._core.paths import PyTree, Vector, refill
 from optax_surgery._ordering import lift
 from optax_surgery._ordering.balance import balance
-from optax_surgery._ordering.state import (
-    OrderingState,
-    as_marks,
-    record,
-    sorted_by_marks,
-)
+from optax_surgery._ordering.state import OrderingState, as_marks, record
 from optax_surgery._rows.colocated import Colocated
 from optax_surgery._rows.stored import StoredRows
 
@@ -31,24 +26,12 @@ class PairMemory(NamedTuple):
     def next_epoch(self) -> "PairMemory":
         return buffers.zeros_like(self)
 
-    def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
-        return sorted_by_marks(order, marks)
-
-    def like_params(self) -> PyTree:
-        return self.signed_sum
-
 
 class CoordinatedMemory(NamedTuple):
     signed_sum: PyTree
 
     def next_epoch(self) -> "CoordinatedMemory":
         return buffers.zeros_like(self)
-
-    def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
-        return sorted_by_marks(order, marks)
-
-    def like_params(self) -> PyTree:
-        return self.signed_sum
 
 
 def pair_grab(

@@ -9,7 +9,7 @@ import optax
 from optax_surgery._core import prng
 from optax_surgery._core.numerics import mean_weights
 from optax_surgery._ordering import lift
-from optax_surgery._ordering.state import MIDDLE, OrderingState, record, shuffled
+from optax_surgery._ordering.state import MIDDLE, OrderingState, record
 from optax_surgery._rows.rows import Rows
 
 
@@ -18,12 +18,6 @@ class ReshuffleMemory(NamedTuple):
 
     def next_epoch(self) -> "ReshuffleMemory":
         return ReshuffleMemory(prng.advance(self.key)[0])
-
-    def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
-        return shuffled(prng.advance(self.key)[1], order.shape)
-
-    def like_params(self) -> None:
-        return None
 
 
 def reshuffle(

@@ -1,6 +1,6 @@
 """What all orderings share: this epoch's order and a mark at each position."""
 
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,22 +8,9 @@ import numpy as np
 from jax import lax
 
 from optax_surgery._core import arguments, prng
-from optax_surgery._core.paths import PyTree
 
 # A mark is where the example goes in the next order. FRONT and BACK are its sign.
 UNSEEN, FRONT, BACK, MIDDLE = 0, 1, -1, 2
-
-
-class Memory(Protocol):
-    """An ordering's own state."""
-
-    def next_epoch(self) -> Self: ...
-
-    def next_order(self, order: jax.Array, marks: jax.Array) -> jax.Array:
-        """Called on the result of `next_epoch`."""
-
-    def like_params(self) -> PyTree:
-        """A tree with the parameters' shapes and shardings, or None."""
 
 
 class OrderingState(NamedTuple):
@@ -34,7 +21,8 @@ class OrderingState(NamedTuple):
       marks: An int8 for each position in `order`.
       position: How many examples this epoch has been fed.
       overrun: Whether any epoch was fed more examples than it has.
-      memory: The method's own state, a `Memory`.
+      memory: The method's own state, which has a `next_epoch()`. In all but
+        `reshuffle` it has a `signed_sum`, like the parameters or their sketch.
     """
 
     order: jax.Array

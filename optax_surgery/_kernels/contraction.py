@@ -15,6 +15,7 @@ from jax import lax
 
 from optax_surgery._core import meshes
 from optax_surgery._core.arrays import keep_rows, scale_rows
+from optax_surgery._core.chunks import Function
 from optax_surgery._core.numerics import as_multiplier, peak, wide, widen
 from optax_surgery._kernels import tiles
 
@@ -37,10 +38,7 @@ _LOOPS_FOR_LIKE_LEAVES = 8
 
 
 def contract(
-    a: jax.Array,
-    b: jax.Array,
-    a_axes: Sequence[int],
-    b_axes: Sequence[int],
+    a: jax.Array, b: jax.Array, a_axes: Sequence[int], b_axes: Sequence[int]
 ) -> jax.Array:
     """`tensordot` in at least float32, which keeps the shardings of the other axes."""
     if a.dtype != b.dtype:
@@ -67,10 +65,7 @@ def contract(
 
 
 def contract_in_bfloat16(
-    a: jax.Array,
-    b: jax.Array,
-    a_axes: Sequence[int],
-    b_axes: Sequence[int],
+    a: jax.Array, b: jax.Array, a_axes: Sequence[int], b_axes: Sequence[int]
 ) -> jax.Array:
     """`contract`, as exact, from the bfloat16 products that tensor cores make."""
     if not {a.dtype, b.dtype} <= {jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)}:
@@ -147,9 +142,9 @@ def _gram(arrays: list[jax.Array], multipliers: jax.Array | None) -> jax.Array:
         few = min(count, _FEW_TILES)
         return tiles.fold_tiles(of_rows, arrays, few, min_groups=_UNSEEN_DEVICES)
 
-    return (
-        whole() if count < 2 else lax.platform_dependent(cpu=cpu, default=accelerator)
-    )
+    if count < 2:
+        return whole()
+    return lax.platform_dependent(cpu=cpu, default=accelerator)
 
 
 def _cpu_tiles(x: jax.Array, min_columns: int = _CPU_MIN_TILE_COLUMNS) -> int:
@@ -159,7 +154,6 @@ def _cpu_tiles(x: jax.Array, min_columns: int = _CPU_MIN_TILE_COLUMNS) -> int:
 
 def _cpu_grams(tile: jax.Array) -> jax.Array:
     """A Gram matrix for each group, so that devices add theirs after the loop."""
-
     groups, columns = tile.shape[1::2], math.prod(tile.shape[2::2])
     spec = meshes.spec(tile)
     tile = lax.reshape(
@@ -183,29 +177,26 @@ def row_peaks(x: jax.Array, shows_nan: bool) -> jax.Array:
     if not shows_nan and x.dtype in (jnp.float32, jnp.float64):
         # A CPU does this much with no copy. It may or may not pass a NaN on.
         return peak(jnp.abs(x).max(range(1, x.ndim), initial=0), 1)
-
-    def whole(rows: jax.Array = x) -> jax.Array:
-        return peak(rows, 1)
-
-    def cpu() -> jax.Array:
-        # The magnitudes of all rows at once would be a second copy of them.
-        return tiles.fold_tiles(whole, [x], count, op=jnp.maximum)
-
-    count = _cpu_tiles(x)
-    return whole() if count < 2 else lax.platform_dependent(cpu=cpu, default=whole)
+    # The magnitudes of all rows at once would be a second copy of them.
+    return _by_tile_on_cpu(lambda rows: peak(rows, 1), x, jnp.maximum)
 
 
 @jax.jit
 def row_squares(x: jax.Array, multipliers: jax.Array) -> jax.Array:
-    def whole(rows: jax.Array = x) -> jax.Array:
+    def squares(rows: jax.Array) -> jax.Array:
         rows = scale_rows(rows, multipliers)
         return (rows * rows.conj()).real.sum(range(1, rows.ndim))
 
-    def cpu() -> jax.Array:
-        return tiles.fold_tiles(whole, [x], count)
+    return _by_tile_on_cpu(squares, x, jnp.add)
 
-    count = _cpu_tiles(x)
-    return whole() if count < 2 else lax.platform_dependent(cpu=cpu, default=whole)
+
+def _by_tile_on_cpu(fn: Function, x: jax.Array, op: Function) -> jax.Array:
+    """`fn(x)`, where `op` joins the results of `fn` for parts of the rows."""
+    if (count := _cpu_tiles(x)) < 2:
+        return fn(x)
+    return lax.platform_dependent(
+        cpu=lambda: tiles.fold_tiles(fn, [x], count, op=op), default=lambda: fn(x)
+    )
 
 
 def reduce_rows(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

@@ -88,18 +88,13 @@ def _of_array(
         blocks = [n // width if i in axes else n for i, n in enumerate(indices)]
         return _hash(_mix(seed + 1), blocks) % (size // width)
 
-    def by_entries() -> jax.Array:
-        diagonals = sum(_along(indices, i) for i in axes) % width
-        return _scatter(signed, slots(indices) * width + diagonals, size)
-
-    def by_blocks() -> jax.Array:
+    if axes and all(_splits(x, i + 1, shape[i], width) for i in axes):
         sums = _sum_diagonals(signed, [i + 1 for i in axes], width)
         firsts = [n[::width] if i in axes else n for i, n in enumerate(indices)]
         return _scatter(sums, slots(firsts), size // width).reshape(len(x), size)
-
-    if not axes or not all(_splits(x, i + 1, shape[i], width) for i in axes):
-        return by_entries()
-    return by_blocks()
+    # Otherwise each entry is scattered alone, to the same bucket.
+    diagonals = sum(_along(indices, i) for i in axes) % width
+    return _scatter(signed, slots(indices) * width + diagonals, size)
 
 
 def _blocks(shape: tuple[int, ...], size: int) -> tuple[int, list[int]]:

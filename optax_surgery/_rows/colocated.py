@@ -49,16 +49,14 @@ class Colocated:
             each = (kind.gram_terms(own, multipliers) for kind, own in by_kind.items())
             return [term for own in each for term in own]
 
-        return meshes.replicate_leading(
-            sum_products(terms, self.leaves, multipliers), 2
-        )
+        total = sum_products(terms, self.leaves, multipliers)
+        return meshes.replicate_leading(total, 2)
 
     def scaled_gram(self, live: jax.Array, by_leaf: bool) -> Scaled:
         def grams(multipliers: jax.Array | None) -> jax.Array:
-            each = (
-                [None] * len(alone) if multipliers is None else jnp.unstack(multipliers)
-            )
-            return jnp.stack(list(map(Colocated.gram, alone, each)))
+            if multipliers is None:
+                return jnp.stack([x.gram() for x in alone])
+            return jnp.stack(list(map(Colocated.gram, alone, jnp.unstack(multipliers))))
 
         def peaks() -> jax.Array:
             return jnp.stack([x.peaks() for x in alone]) if by_leaf else self.peaks()
@@ -83,9 +81,8 @@ class Colocated:
 
     def peaks(self, shows_nan: bool = True) -> jax.Array:
         """As for a `Leaf`, over all leaves and devices."""
-        peaks = [
-            meshes.pmax(lax.stop_gradient(x).peaks(shows_nan)) for x in self.leaves
-        ]
+        leaves = map(lax.stop_gradient, self.leaves)
+        peaks = [meshes.pmax(x.peaks(shows_nan)) for x in leaves]
         return numerics.by_halves(jnp.maximum, peaks).astype(self.dtype)
 
     def scaled(self, multipliers: jax.Array) -> Self:

@@ -69,9 +69,8 @@ def explain_lazy(grads: PyTree) -> dict[str, str]:
                 )
             lines[name] = line
         largest = max(held, key=held.__getitem__)
-        lines[largest] += _about_activations(
-            backward, [x for x, _ in terms], held[largest]
-        )
+        types = [term for term, _ in terms]
+        lines[largest] += _about_activations(backward, types, held[largest])
 
     jax.eval_shape(look)
     return lines

@@ -94,21 +94,18 @@ def from_gram(scaled: Scaled, live: jax.Array) -> Geometry:
     lengths = jnp.where(present, roots / multiplier, 0)
 
     # In two steps, since a norm may overflow where the row's entries don't.
-    shrink = jnp.where(jnp.max(lengths * scale) > 2.0**72, 2.0**-64, 1).astype(
-        gram.dtype
-    )
+    is_long = jnp.max(lengths * scale) > 2.0**72
+    shrink = jnp.where(is_long, 2.0**-64, 1).astype(gram.dtype)
     relative = lengths * (shrink * jnp.where(present, scale, 1))
     largest = jnp.where(relative.any(), relative.max(), shrink)
     multiplier = inverse_scale(lax.stop_gradient(largest))
     floor = _SMALLEST_RATIO[jnp.finfo(relative.dtype).bits]
-    norms = jnp.where(
-        present, jnp.maximum(relative * multiplier / (largest * multiplier), floor), 0
-    )
+    fractions = relative * multiplier / (largest * multiplier)
+    norms = jnp.where(present, jnp.maximum(fractions, floor), 0)
     log_scale = jnp.log(largest) - jnp.log(shrink)
 
     reported = nan_where(broken[:, None] | broken[None, :], cosines)
     stats = TaskStats(
-        nan_where(broken, lengths * scale),
-        meshes.replicate_leading(reported, 2, gram),
+        nan_where(broken, lengths * scale), meshes.replicate_leading(reported, 2, gram)
     )
     return Geometry(norms, cosines, stats, log_scale, live, broken)

@@ -118,7 +118,6 @@ def row_norms(grads: PyTree, *, params: PyTree = None) -> jax.Array:
       >>> surgery.row_norms({"a": jnp.array([3.0, 0.0]), "b": jnp.array([4.0, 1.0])})
       Array([5., 1.], dtype=float32)
     """
-
     rows = read_rows(grads, params)
     return rows.local_rows(norms_of(rows))
 

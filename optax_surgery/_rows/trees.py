@@ -51,8 +51,5 @@ def _check_scales(leaf: Any, grads: PyTree) -> None:
 
 def row_like(grads: PyTree) -> PyTree:
     """Zeros shaped like one row, to stand in for `params` when they aren't given."""
-    return jax.tree.map(
-        lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype),
-        grads,
-        is_leaf=is_leaf,
-    )
+    leaves = jax.tree.leaves(grads, is_leaf=is_leaf)
+    return refill_grads(grads, [jnp.zeros(x.shape[1:], x.dtype) for x in leaves])

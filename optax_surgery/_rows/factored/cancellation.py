@@ -50,9 +50,7 @@ def _term_squares(leaf: Factored) -> jax.Array:
         return meshes.replicate(jnp.sum(widen(x) ** 2, axis=range(axes, x.ndim)))
 
     terms = [
-        jnp.sum(
-            squares(p.right, 2) * (1 if p.is_lookup else squares(p.left, 2)), axis=1
-        )
+        (squares(p.right, 2) * (1 if p.is_lookup else squares(p.left, 2))).sum(axis=1)
         for p in leaf.products
     ]
     terms += [squares(amounts, 1) * squares(x, 0) for amounts, x in leaf.offsets]
@@ -73,24 +71,18 @@ def _by_slices(leaf: Factored, rank: int) -> jax.Array:
         terms = []
         for product in leaf.products:
             left, right = product
-            left = (
-                left[..., None] == indices[None, None]
-                if product.is_lookup
-                else cut(left, axis=2)
-            )
-            left = left.astype(right.dtype) if product.is_lookup else left
+            if product.is_lookup:
+                left = (left[..., None] == indices[None, None]).astype(right.dtype)
+            else:
+                left = cut(left, axis=2)
             terms.append(jax.vmap(lambda *x: leaf.contract(*x, [0], [0]))(left, right))
         for amounts, vector in leaf.offsets:
             terms.append(jnp.outer(amounts, cut(vector, axis=0).transpose(order)))
-        flat = functools.reduce(
-            jnp.add, [x.reshape(rows, -1).astype(dtype) for x in terms]
-        )
+        terms = [x.reshape(rows, -1).astype(dtype) for x in terms]
+        flat = functools.reduce(jnp.add, terms)
         return leaf.contract(flat, flat, [1], [1]) if rank == 2 else (flat**2).sum(1)
 
     starts = jnp.arange(0, length, height)
-    zeros = meshes.vary(
-        jnp.zeros((rows,) * rank, dtype), meshes.varying(*jax.tree.leaves(leaf))
-    )
-    return lax.scan(
-        lambda total, start: (total + products(start), None), zeros, starts
-    )[0]
+    axes = meshes.varying(*jax.tree.leaves(leaf))
+    zeros = meshes.vary(jnp.zeros((rows,) * rank, dtype), axes)
+    return lax.scan(lambda total, at: (total + products(at), None), zeros, starts)[0]

@@ -15,16 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._core import meshes
+from optax_surgery._core import meshes, numerics
 from optax_surgery._core.arrays import keep_rows, take_rows
-from optax_surgery._core.numerics import (
-    as_multiplier,
-    inverse_scale,
-    peak,
-    per_row,
-    wide,
-    widen,
-)
+from optax_surgery._core.numerics import as_multiplier, peak, per_row, wide, widen
 from optax_surgery._core.paths import Vector
 from optax_surgery._kernels.contraction import contract, contract_in_bfloat16
 from optax_surgery._rows.dense import AllToAll, Dense
@@ -80,9 +73,8 @@ class Factored:
     @property
     def width(self) -> int:
         positions = sum(right.shape[1] for _, right in self.products)
-        return positions * sum(
-            math.prod(factor.shape[1:]) for factor in jax.tree.leaves(self.products)
-        )
+        factors = jax.tree.leaves(self.products)
+        return positions * sum(math.prod(factor.shape[1:]) for factor in factors)
 
     dense_width = 0
     overflows_in_parts = True
@@ -97,9 +89,8 @@ class Factored:
 
     @staticmethod
     def gram_terms(leaves: list["Factored"], multipliers: jax.Array | None) -> Vector:
-        return [
-            (x if multipliers is None else x.scaled(multipliers)).gram() for x in leaves
-        ]
+        scaled = (x if multipliers is None else x.scaled(multipliers) for x in leaves)
+        return [x.gram() for x in scaled]
 
     def gram(self) -> jax.Array:
         rows = self.shape[0]
@@ -158,9 +149,7 @@ class Factored:
             peak(p.right, 1) * (1 if p.is_lookup else peak(p.left, 1))
             for p in self.products
         ]
-        sizes += [
-            jnp.abs(amounts) * peak(vector, 0) for amounts, vector in self.offsets
-        ]
+        sizes += [jnp.abs(x.amounts) * peak(x.vector, 0) for x in self.offsets]
         return peak(jnp.stack(sizes, axis=1), 1)
 
     def scaled(self, multipliers: jax.Array) -> Self:
@@ -171,41 +160,34 @@ class Factored:
             left, right = product
             if not product.is_lookup:
                 size = peak(left, 1)
-                multiplier = inverse_scale(jnp.where(size == 0, 1, size))
+                multiplier = numerics.inverse_scale(jnp.where(size == 0, 1, size))
                 left = left * per_row(multiplier, left)
                 right = right * per_row(jnp.where(size == 0, 0, 1 / multiplier), right)
             return Product(left, right * per_row(multipliers, right))
 
         def scale_offset(amounts: jax.Array, vector: jax.Array) -> Offset:
             size = peak(vector, 0)
-            multiplier = inverse_scale(size)
+            multiplier = numerics.inverse_scale(size)
             stretch = jnp.where(size == 0, 0, multipliers / multiplier)
             return Offset(amounts * stretch, vector * multiplier)
 
-        return dataclasses.replace(
-            self,
-            products=tuple(map(scale_product, self.products)),
-            offsets=tuple(scale_offset(*offset) for offset in self.offsets),
-        )
+        products = tuple(map(scale_product, self.products))
+        offsets = tuple(scale_offset(*offset) for offset in self.offsets)
+        return dataclasses.replace(self, products=products, offsets=offsets)
 
     def take(self, indices: jax.Array) -> Self:
         return self._map_rows(lambda x: take_rows(x, indices))
 
     def minus(self, other: Self) -> Self:
-        return dataclasses.replace(
-            self,
-            products=tuple(map(_subtract, self.products, other.products)),
-            offsets=tuple(
-                Offset(a.amounts - b.amounts, a.vector)
-                for a, b in zip(self.offsets, other.offsets)
-            ),
-        )
+        products = tuple(map(_subtract, self.products, other.products))
+        pairs = zip(self.offsets, other.offsets)
+        offsets = tuple(Offset(a.amounts - b.amounts, a.vector) for a, b in pairs)
+        return dataclasses.replace(self, products=products, offsets=offsets)
 
     def minus_vector(self, vector: jax.Array) -> Self:
         offset = Offset(jnp.full(self.shape[0], -1, vector.dtype), vector)
-        return dataclasses.replace(
-            self, offsets=(*self.offsets, offset), may_cancel=True
-        )
+        offsets = (*self.offsets, offset)
+        return dataclasses.replace(self, offsets=offsets, may_cancel=True)
 
     def to_array(self) -> jax.Array:
         whole = self._gather_rows(())
@@ -254,11 +236,9 @@ class Factored:
         return self.take(index[None]).combine(jnp.ones(1), None)
 
     def _map_rows(self, fn: Callable[[jax.Array], jax.Array]) -> Self:
-        return dataclasses.replace(
-            self,
-            products=jax.tree.map(fn, self.products),
-            offsets=tuple(Offset(fn(a), vector) for a, vector in self.offsets),
-        )
+        products = jax.tree.map(fn, self.products)
+        offsets = tuple(Offset(fn(amounts), x) for amounts, x in self.offsets)
+        return dataclasses.replace(self, products=products, offsets=offsets)
 
     def _cross(self, a: Product, b: Product) -> jax.Array:
         """Inner products of the rows of `a` with the rows of `b`."""

@@ -56,9 +56,8 @@ class LazyRows:
     def gram(self) -> jax.Array:
         if self.backward.present:
             rows, places = self._present()
-            return spread(
-                spread(rows.gram(), places, self.count), places, self.count, 1
-            )
+            gram = spread(rows.gram(), places, self.count)
+            return spread(gram, places, self.count, 1)
         return self._sum(lambda piece: piece.for_products().gram())
 
     def scaled_gram(self, by_leaf: bool = False) -> Scaled:
@@ -215,6 +214,5 @@ def _divided_like(part: jax.Array | None, param: jax.Array) -> jax.Array | None:
     if part is None or part.ndim != jnp.ndim(param):
         return part
     dimensions = zip(meshes.spec(param), part.shape, jnp.shape(param))
-    return meshes.reshard(
-        part, [axes if a == b else () for axes, a, b in dimensions], param
-    )
+    spec = [axes if a == b else () for axes, a, b in dimensions]
+    return meshes.reshard(part, spec, param)

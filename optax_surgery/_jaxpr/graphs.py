@@ -138,13 +138,9 @@ def read_scan(equation: Equation) -> Scan:
     body, inputs, outputs = equation.params["jaxpr"], equation.inputs, equation.outputs
     carried = sum(x.aval.ndim == a.ndim for x, a in zip(outputs, body.out_avals))
     whole = sum(x.aval.ndim == a.ndim for x, a in zip(inputs, body.in_avals))
-    return Scan(
-        inputs[: whole - carried],
-        inputs[whole - carried : whole],
-        inputs[whole:],
-        outputs[carried:],
-        core.jaxpr_as_fun(body),
-    )
+    first = whole - carried
+    constants, carry, xs = inputs[:first], inputs[first:whole], inputs[whole:]
+    return Scan(constants, carry, xs, outputs[carried:], core.jaxpr_as_fun(body))
 
 
 def _inline(
@@ -164,16 +160,14 @@ def _inline(
         return values[atom]
 
     for traced in jaxpr.eqns:
-        operands, params = list(map(read, traced.invars)), traced.params
+        operands, params = list(map(read, traced.invars)), dict(traced.params)
         name = traced.primitive.name
         if name in opened and is_known(name, params) and not _places_arrays(params):
             if params.get("differentiated"):
                 operands = _behind_barrier(operands, params["prevent_cse"], equations)
             results = _inline(params["jaxpr"], operands, equations, opened)
         else:
-            equation = Equation(
-                len(equations), traced.primitive, dict(params), operands
-            )
+            equation = Equation(len(equations), traced.primitive, params, operands)
             equation.has_effects = bool(traced.effects)
             equation.context = functools.partial(_as_traced, traced)
             varies = any(x.per_row for x in operands)

@@ -80,9 +80,8 @@ def contents(fn: Callable[..., PyTree], *args: PyTree) -> Contents:
 
 def array_types(fn: Callable[[], PyTree]) -> list[Any]:
     """Those of the floating-point arrays that `fn` makes, at any depth."""
-    made = (
-        v.aval for x in all_equations(jax.make_jaxpr(fn)().jaxpr) for v in x.outvars
-    )
+    equations = all_equations(jax.make_jaxpr(fn)().jaxpr)
+    made = (v.aval for x in equations for v in x.outvars)
     return [x for x in made if jnp.issubdtype(getattr(x, "dtype", bool), jnp.inexact)]
 
 

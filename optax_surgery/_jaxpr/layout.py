@@ -67,9 +67,8 @@ def _reordered(leaf: Value) -> Callable[[], jax.Array] | None:
 
 def _swapped(equation: Equation, order: list[int]) -> Callable[..., jax.Array] | None:
     """The product in `order`, if that is the rows, the right's axes and the left's."""
-    (left_sums, right_sums), (left_batch, right_batch) = equation.params[
-        "dimension_numbers"
-    ]
+    dimensions = equation.params["dimension_numbers"]
+    (left_sums, right_sums), (left_batch, right_batch) = dimensions
     split = equation.inputs[0].aval.ndim - len(left_sums)
     wanted = [0, *range(split, len(order)), *range(1, split)]
     if order != wanted or not split or len(left_batch) > 1:

@@ -25,7 +25,7 @@ class Origin(NamedTuple):
     axis: int
 
 
-def find_origins(equations: list[Equation]) -> dict[Value, Origin]:
+def find(equations: list[Equation]) -> dict[Value, Origin]:
     origins: dict[Value, Origin] = {}
     # The position of the last scan or side effect that each value waits for.
     waits_for: dict[Value, int] = {}
@@ -53,11 +53,8 @@ def _follow(
 ) -> dict[Value, Origin]:
     for axis in range(value.aval.ndim if scan.params["length"] else 0):
         axes = operand_axes(value, axis, scan.params["length"])
-        if axes and all(
-            origins[x].axis == own
-            for x, own in zip(equation.inputs, axes)
-            if x in origins
-        ):
+        pairs = zip(equation.inputs, axes or ())
+        if axes and all(origins[x].axis == own for x, own in pairs if x in origins):
             return {value: Origin(scan, axis)}
     return {}
 

@@ -72,16 +72,13 @@ def _terms(value: Value) -> list[Term]:
     equation = value.equation
     if equation is None or equation.operation not in _RULES:
         raise _NotAProductError
+    rule, mesh = _RULES[equation.operation], value.aval.sharding.mesh
     with equation.context():
-        terms = _RULES[equation.operation](
-            value.aval.shape, equation.params, *equation.inputs
-        )
+        terms = rule(value.aval.shape, equation.params, *equation.inputs)
 
     # An `out_sharding` runs its operation on a mesh of Auto axes, then casts back.
     def cast(factor: Any) -> Any:
-        return (
-            factor if factor is None else meshes.cast(factor, value.aval.sharding.mesh)
-        )
+        return factor if factor is None else meshes.cast(factor, mesh)
 
     return [Term(cast(t.left), cast(t.right), t.left_axes) for t in terms]
 
@@ -171,7 +168,8 @@ def _scatter_add(
     shape: Shape, params: Params, table: Value, indices: Value, updates: Value
 ) -> list[Term]:
     numbers = params["dimension_numbers"]
-    window = [updates.aval.shape[i] for i in numbers.update_window_dims]
+    window_axes = numbers.update_window_dims
+    window = [updates.aval.shape[i] for i in window_axes]
     for axis in numbers.inserted_window_dims:
         window.insert(axis, 1)
     if (
@@ -180,9 +178,7 @@ def _scatter_add(
         or tuple(window) != (1, *shape[1:])
     ):
         raise _NotAProductError
-    positions = [
-        i for i in range(updates.aval.ndim) if i not in numbers.update_window_dims
-    ]
+    positions = [i for i in range(updates.aval.ndim) if i not in window_axes]
     starts = jnp.asarray(indices.get())
     ids = starts[..., 0]
     valid = (ids >= 0) & (ids.astype(jnp.int32) < shape[0])

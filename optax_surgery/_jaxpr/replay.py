@@ -64,9 +64,8 @@ def detach(
 
     def run(leaves: list[Any], others: list[Any]) -> PyTree:
         fresh = iter(others)
-        constants = [
-            next(fresh) if flag else x for x, flag in zip(closed.consts, is_other)
-        ]
+        pairs = zip(closed.consts, is_other)
+        constants = [next(fresh) if flag else x for x, flag in pairs]
         return refill(shapes, jax.core.eval_jaxpr(closed.jaxpr, constants, *leaves))
 
     def type_of(variable: Any) -> jax.ShapeDtypeStruct:

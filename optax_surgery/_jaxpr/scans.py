@@ -14,17 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core.paths import PyTree
-from optax_surgery._jaxpr import graphs
+from optax_surgery._jaxpr import graphs, origins
 from optax_surgery._jaxpr.graphs import Equation, Value
 from optax_surgery._jaxpr.layout import get_in_order
-from optax_surgery._jaxpr.origins import (
-    Origin,
-    Whole,
-    cut_into_layers,
-    find_origins,
-    is_layered,
-    why_whole,
-)
+from optax_surgery._jaxpr.origins import Origin, Whole
 from optax_surgery._jaxpr.slicing import SlicePlan
 
 # Where a part of a parameter starts, as for `lax.dynamic_slice`.
@@ -47,11 +40,13 @@ def sweep(
     `on_whole` is told of each leaf whose rows are all made at once.
     """
     equations, (others, leaves), _ = graphs.trace(program)
-    origins = find_origins(equations)
+    found = origins.find(equations)
     for i, leaf in leaves.items():
-        if on_whole and (why := why_whole(leaf, origins)):
+        if on_whole and (why := origins.why_whole(leaf, found)):
             on_whole(i, why)
-    hosts = {i: origins[x].scan for i, x in leaves.items() if is_layered(x, origins)}
+    hosts = {
+        i: found[x].scan for i, x in leaves.items() if origins.is_layered(x, found)
+    }
     whole: dict[Equation | None, list[int]] = {}
     for i in sorted(leaves.keys() - hosts.keys()):
         whole.setdefault(leaves[i].equation, []).append(i)
@@ -60,7 +55,7 @@ def sweep(
     for equation in [None, *equations]:
         if equation and equation.operation == "scan":
             hosted = {i: leaves[i] for i, host in hosts.items() if host is equation}
-            kept |= _rebuild(equation, hosted, origins, visit, starts)
+            kept |= _rebuild(equation, hosted, found, visit, starts)
         if equation and equation.has_effects and not equation.has_run:
             equation.run()
         for i in whole.get(equation, ()):
@@ -73,7 +68,7 @@ def sweep(
 def _rebuild(
     equation: Equation,
     leaves: Mapping[int, Value],
-    origins: Mapping[Value, Origin],
+    found: Mapping[Value, Origin],
     visit: Visit,
     starts: Mapping[int, Starts],
 ) -> dict[int, Kept]:
@@ -85,8 +80,8 @@ def _rebuild(
         return {}
     for x in gathered:
         inputs.add(x, 0)
-    results = cut_into_layers(equation, leaves.values(), origins)
-    axes = {i: origins[leaf].axis for i, leaf in leaves.items()}
+    results = origins.cut_into_layers(equation, leaves.values(), found)
+    axes = {i: found[leaf].axis for i, leaf in leaves.items()}
     sliced = [x for x in scan.xs if x not in gathered]
     graphs.compute([*scan.constants, *scan.carry, *sliced])
     graphs.compute([*inputs.sources(), *results.sources()])
@@ -141,5 +136,5 @@ def _join(stacked: Kept, axis: int) -> Kept:
 def explain(rows: Callable[[], list[jax.Array]]) -> list[tuple[Any, Whole | None]]:
     """Each leaf's type, and why `sweep` would make all of its rows at once, if so."""
     equations, leaves, _ = graphs.trace(rows)
-    origins = find_origins(equations)
-    return [(leaf.aval, why_whole(leaf, origins)) for leaf in leaves]
+    found = origins.find(equations)
+    return [(leaf.aval, origins.why_whole(leaf, found)) for leaf in leaves]

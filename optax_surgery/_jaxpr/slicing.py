@@ -26,11 +26,9 @@ _DEPTH = 12
 def operand_axes(value: Value, axis: int, parts: int) -> Axes | None:
     """None if a part of `value` along `axis` takes more than parts of its operands."""
     equation = value.equation
-    if (
-        equation is None
-        or equation.operation not in _RULES
-        or value.aval.shape[axis] % parts
-    ):
+    if equation is None or equation.operation not in _RULES:
+        return None
+    if value.aval.shape[axis] % parts:
         return None
     axes = _RULES[equation.operation](equation, axis, parts)
     if axes is None:
@@ -62,11 +60,10 @@ class SlicePlan:
         if (value, axis) in self._plan:
             return
         depth = _DEPTH if self._inside(value) else depth - 1
-        cuts = axis is not None and depth > 0 and value.array is None
-        axes = operand_axes(value, axis, self._parts) if cuts else None  # type: ignore[arg-type]
-        operands = (
-            list(zip(value.equation.inputs, axes)) if axes and value.equation else None
-        )
+        operands = None
+        if axis is not None and depth > 0 and value.array is None and value.equation:
+            axes = operand_axes(value, axis, self._parts)
+            operands = list(zip(value.equation.inputs, axes)) if axes else None
         for operand in operands or ():
             self.add(*operand, depth)
         self._plan[value, axis] = operands
@@ -166,9 +163,9 @@ def _along_others(equation: Equation, axis: int, parts: int) -> Axes | None:
     whole = equation.inputs[0].aval.shape[axis]
     if any(x.aval.shape[axis] != whole for x in equation.outputs):
         return None
-    return (
-        None if padding and any(padding[axis]) else _elementwise(equation, axis, parts)
-    )
+    if padding and any(padding[axis]):
+        return None
+    return _elementwise(equation, axis, parts)
 
 
 def _over_devices(equation: Equation, axis: int, parts: int) -> Axes | None:

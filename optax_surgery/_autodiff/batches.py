@@ -49,12 +49,8 @@ def check(task_ids: Any, weights: Any, num_tasks: int, name: str) -> None:
     arguments.check_entries(name, amounts.astype(float), minimum=0)
     if ids is not None:
         counted = (amounts != 0).any(axis=tuple(range(ids.ndim, amounts.ndim)))
-        arguments.check_entries(
-            "task_ids",
-            ids[np.broadcast_to(counted, ids.shape)],
-            minimum=-1,
-            maximum=num_tasks - 1,
-        )
+        ids = ids[np.broadcast_to(counted, ids.shape)]
+        arguments.check_entries("task_ids", ids, minimum=-1, maximum=num_tasks - 1)
 
 
 def read(ids: jax.Array, weights: jax.Array, num_tasks: int, *data: Any) -> Batch:

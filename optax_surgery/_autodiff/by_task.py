@@ -84,9 +84,8 @@ def by_blocks(
         own = meshes.reshard(lax.collapse(filled, 0, 2), [row_axes, ()], like=data[0])
         blocks = [jnp.where(own, gather(tasks.shares), 0), *map(gather, data)]
         params = mapping.free_row_axes(examples.params, blocks[0])
-        return jax.tree.leaves(
-            jax.vmap(jax.grad(block_loss), (None, 0))(params, blocks)
-        )
+        grads = jax.vmap(jax.grad(block_loss), (None, 0))(params, blocks)
+        return jax.tree.leaves(grads)
 
     block_ids = block_ids.reshape(-1)
     return terms, Assignment(block_ids, jnp.ones(len(block_ids)), tasks.num_tasks)

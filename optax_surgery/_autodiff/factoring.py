@@ -72,12 +72,8 @@ def _is_cheap(terms: list[Term], size: int, rows: int) -> bool:
 
 def _merge(terms: list[Term]) -> tuple[Product, ...]:
     """One product for all outer products and one for all look-ups."""
-    groups = [[t for t in terms if t.is_lookup == kind] for kind in (False, True)]
-    return tuple(
-        Product(
-            jnp.concatenate([term.left for term in group]),
-            jnp.concatenate([term.right for term in group]),
-        )
-        for group in groups
-        if group
-    )
+    products = []
+    for is_lookup in (False, True):
+        if group := [(t.left, t.right) for t in terms if t.is_lookup == is_lookup]:
+            products.append(Product(*map(jnp.concatenate, zip(*group))))
+    return tuple(products)

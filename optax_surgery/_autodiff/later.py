@@ -42,17 +42,12 @@ def keep(pullback: Function, losses: Any) -> Pullback:
     arrays = jax.tree.leaves((losses, pullback))
     dtypes = {x.dtype for x in arrays if hasattr(x, "dtype")}
     floats = {x for x in dtypes if jnp.issubdtype(x, jnp.inexact)}
-    weight_range = WeightRange.of(
-        {jnp.dtype("float32"), *floats, *(found.floats if found else ())}
-    )
+    floats |= found.floats if found else set()
+    weight_range = WeightRange.of({jnp.dtype("float32"), *floats})
     if not found or not found.outer_refs:
         return Pullback(pullback, pullback, weight_range, ())
-    return Pullback(
-        replay(pullback, losses, shared=found.written_refs),
-        replay(pullback, losses),
-        weight_range,
-        _save(found),
-    )
+    ordinary = replay(pullback, losses, shared=found.written_refs)
+    return Pullback(ordinary, replay(pullback, losses), weight_range, _save(found))
 
 
 def save_refs(fn: Function) -> Saved:

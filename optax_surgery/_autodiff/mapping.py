@@ -143,9 +143,8 @@ def free_row_axes(params: PyTree, data: jax.Array) -> PyTree:
         return params
 
     def free(param: jax.Array) -> jax.Array:
-        spec = [
-            tuple(a for a in axes if a not in row_axes) for axes in meshes.spec(param)
-        ]
-        return meshes.reshard(param, spec)
+        spec = meshes.spec(param)
+        kept = [tuple(a for a in axes if a not in row_axes) for axes in spec]
+        return meshes.reshard(param, kept)
 
     return jax.tree.map(free, params)

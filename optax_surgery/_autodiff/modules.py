@@ -102,15 +102,12 @@ class Modules:
         """Whether the object is no more than a pytree of parameters."""
         node = self._objects[number]
         held = [x for path, x in self._originals.items() if path[0] == number]
-        if jax.tree_util.all_leaves([node]) or any(
-            is_hijax(x) or is_ref(x) for x in held
-        ):
+        is_opaque = jax.tree_util.all_leaves([node])
+        if is_opaque or any(is_hijax(x) or is_ref(x) for x in held):
             return False
         is_untied = len(jax.tree.leaves(node)) == len(jax.tree.leaves(held))
-        return is_untied and (
-            all(isinstance(x, loaded_nnx().Param) for x in held)
-            or not any(map(is_variable, held))
-        )
+        are_params = all(isinstance(x, loaded_nnx().Param) for x in held)
+        return is_untied and (are_params or not any(map(is_variable, held)))
 
     @property
     def are_plain(self) -> bool:

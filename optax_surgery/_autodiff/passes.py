@@ -60,7 +60,7 @@ def of_functions(
     """From a function for each task, so with a `(loss, extras)` for each."""
     forward = [jax.vjp(f, params, has_aux=True) for f in functions]
     losses, pullbacks, extras = zip(*forward)
-    backs = list(map(later.keep, pullbacks, losses))
+    backs, tasks = list(map(later.keep, pullbacks, losses)), range(len(losses))
 
     def weighted(weights: jax.Array, mask: jax.Array | None) -> Vector:
         def term(i: int) -> Vector:
@@ -74,21 +74,18 @@ def of_functions(
             ]
             return parts if mask is None else [jnp.where(mask[i], x, 0) for x in parts]
 
-        terms = map(term, range(len(losses)))
-        return [functools.reduce(jnp.add, parts) for parts in zip(*terms)]
+        return [functools.reduce(jnp.add, parts) for parts in zip(*map(term, tasks))]
 
     def row_of(i: int) -> Vector:
         return jax.tree.leaves(backs[i].measuring(jnp.ones_like(losses[i])))
 
     def terms() -> Vector:
-        return list(map(jnp.stack, zip(*map(row_of, range(len(losses))))))
+        return list(map(jnp.stack, zip(*map(row_of, tasks))))
 
     def row(index: jax.Array) -> Vector:
         if not arguments.is_traced(index):
             return row_of(int(index))
-        return lax.switch(
-            index, [functools.partial(row_of, i) for i in range(len(losses))]
-        )
+        return lax.switch(index, [functools.partial(row_of, i) for i in tasks])
 
     return list(zip(losses, extras)), Backward(
         len(losses),

@@ -90,14 +90,11 @@ def shared_mask(
 def _obstacle(program: Detached) -> str | None:
     if not program.is_pure:
         return "has side effects or uses a mapped axis"
-    held = jax.eval_shape(
-        lambda leaves, others: (
-            leaves,
-            jax.vjp(lambda x: program.run(x, others), leaves)[1],
-        ),
-        program.leaves,
-        program.others,
-    )
+
+    def pullback(leaves: list[Any], others: list[Any]) -> Any:
+        return jax.vjp(lambda x: program.run(x, others), leaves)[1]
+
+    held = program.leaves, jax.eval_shape(pullback, program.leaves, program.others)
     entries = sum(math.prod(x.shape) for x in jax.tree.leaves(held))
     return f"needs {entries:.1e} numbers" if entries > _MOST_ENTRIES else None
 
@@ -122,10 +119,9 @@ def _have_common_entries(
 
     by_all, by_any, reached = run_now(lambda: lax.map(trial, jnp.arange(4)))
     given = given_leaves, program.given_others
-    if reached.max() < count and not any(
-        isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
-        for x in jax.tree.leaves(given)
-    ):
+    abstract = jax.core.Tracer | jax.ShapeDtypeStruct
+    can_run = not any(isinstance(x, abstract) for x in jax.tree.leaves(given))
+    if reached.max() < count and can_run:
         pairs = zip((by_all, by_any, reached), run_now(follow, *given))
         by_all, by_any, reached = (np.concatenate([a, b[None]]) for a, b in pairs)
     telling = reached == reached.max()

@@ -10,15 +10,8 @@ import numpy as np
 from jax import lax
 
 from optax_surgery._autodiff import batches
-from optax_surgery._core import arguments, meshes
-from optax_surgery._core.numerics import (
-    divide,
-    inverse_scale,
-    nan_where,
-    promoting,
-    wide,
-    widen,
-)
+from optax_surgery._core import arguments, meshes, numerics
+from optax_surgery._core.numerics import divide, nan_where, promoting, wide, widen
 from optax_surgery._core.tasks import NumTasks, TaskSet
 
 
@@ -109,9 +102,8 @@ def example_weights(
             f"{type(task_weights).__name__} of shape {shape}. From a balancer's state, "
             "pass state.task_weights."
         )
-    _check(
-        task_ids, weights, np.shape(task_ids if weights is None else weights), *shape
-    )
+    batch_shape = np.shape(task_ids if weights is None else weights)
+    _check(task_ids, weights, batch_shape, *shape)
     on_device = any(isinstance(x, jax.Array) for x in (task_ids, weights))
     if not on_device and arguments.on_host(by_task) is not None:
         return _on_host(np.asarray(by_task, float), np.asarray(task_ids), weights)
@@ -125,7 +117,7 @@ def _on_device(by_task: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Ar
     batch = batches.read(ids, weights, len(by_task))
     by_task = meshes.replicate(lax.stop_gradient(by_task)).astype(float)
     by_task = jnp.where(batch.totals > 0, by_task, 0)
-    by_task *= inverse_scale(jnp.abs(by_task).max())
+    by_task *= numerics.inverse_scale(jnp.abs(by_task).max())
     amounts = divide(by_task, jnp.abs(by_task).sum()) * batch.totals.sum()
     result = jnp.where(batch.live, amounts[batch.ids] * batch.shares, 0)
     result = nan_where(~batch.is_valid, result).astype(wide(weights.dtype))

@@ -98,8 +98,6 @@ def with_row_axis(where: Any) -> Any:
     """A sharding, a spec or a tuple of names, with None in front."""
     if isinstance(where, NamedSharding):
         return where.update(spec=with_row_axis(where.spec))
-    return (
-        PartitionSpec(None, *where)
-        if isinstance(where, PartitionSpec)
-        else (None, *where)
-    )
+    if isinstance(where, PartitionSpec):
+        return PartitionSpec(None, *where)
+    return (None, *where)

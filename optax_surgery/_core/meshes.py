@@ -132,9 +132,8 @@ def local_shard(x: jax.Array, axes: Axes, dimension: int = 0) -> jax.Array:
 
 def all_gather(x: jax.Array, axes: Axes, dimension: int = 0) -> jax.Array:
     """Undoes `local_shard`."""
-    return lax.all_gather(
-        vary(x, axes), axes, axis=dimension, tiled=True, to="invarying"
-    )
+    x = vary(x, axes)
+    return lax.all_gather(x, axes, axis=dimension, tiled=True, to="invarying")
 
 
 def gather_rows(x: jax.Array, row_axes: Axes) -> jax.Array:

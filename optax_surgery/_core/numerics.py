@@ -72,9 +72,8 @@ def mean_weights(live: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 def softmax(x: jax.Array, where: jax.Array) -> jax.Array:
     """Over the chosen entries. With none it is 0, and so is its derivative."""
-    return jnp.where(
-        where, jax.nn.softmax(jnp.where(where, x, 0), where=where | ~where.any()), 0
-    )
+    weights = jax.nn.softmax(jnp.where(where, x, 0), where=where | ~where.any())
+    return jnp.where(where, weights, 0)
 
 
 def nan_where(condition: jax.Array, x: jax.Array) -> jax.Array:

@@ -25,12 +25,10 @@ def check(key: Key) -> None:
             raise ValueError(f"An int key must lie in [0, 2**32), got {key}.")
         return
     if isinstance(key, jax.Array | np.ndarray):
-        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-            if key.shape == ():
-                return
-        elif (key.shape == () and jnp.issubdtype(key.dtype, jnp.integer)) or (
-            key.shape in ((2,), (4,)) and key.dtype == jnp.uint32
-        ):
+        is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if key.shape == () and (is_typed or jnp.issubdtype(key.dtype, jnp.integer)):
+            return
+        if not is_typed and key.shape in ((2,), (4,)) and key.dtype == jnp.uint32:
             return
     raise TypeError(
         "key must be an int, one jax.random.key or one jax.random.PRNGKey, "

@@ -23,8 +23,7 @@ def is_empty(tree: PyTree) -> bool:
 
 
 def transformation(
-    init: Callable[[PyTree], Any],
-    nonempty: Callable[..., tuple[PyTree, Any]],
+    init: Callable[[PyTree], Any], nonempty: Callable[..., tuple[PyTree, Any]]
 ) -> optax.GradientTransformationExtraArgs:
     def start(params: PyTree) -> Any:
         return init(without_hijax(params))

@@ -63,8 +63,7 @@ def balance(
 
 def _outgrows_cache(rows: Colocated) -> bool:
     """Then a CPU spends more on copying a block than the block saves."""
-    widths = [leaf.dense_width for leaf in rows.leaves]
-    return max(widths) > _CACHED_WIDTH
+    return max(leaf.dense_width for leaf in rows.leaves) > _CACHED_WIDTH
 
 
 def _block_size(rows: Colocated) -> int:
@@ -91,9 +90,8 @@ def _balance_block(vectors: Colocated, live: jax.Array, total: Vector) -> Any:
         """Only signs matter, so a short vector beside a long one needs no rescaling."""
         gram, overlaps = products
         finite = jnp.isfinite(jnp.diag(gram) + overlaps)
-        largest = jnp.max(
-            jnp.where(finite, jnp.diag(gram), jnp.inf), where=live, initial=0
-        )
+        sizes = jnp.where(finite, jnp.diag(gram), jnp.inf)
+        largest = jnp.max(sizes, where=live, initial=0)
         return jnp.broadcast_to(largest, live.shape)
 
     (gram, overlaps), scale = in_range(multiply, squares, vectors.peaks)

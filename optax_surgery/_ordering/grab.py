@@ -94,9 +94,8 @@ def _step(rows: StoredRows, state: OrderingState) -> Any:
         lambda: batch_sum,
         lambda: rows.masked(finite).combine(weights),
     )
-    total = buffers.add(
-        jax.tree.leaves(memory.gradient_sum), [x / shrink for x in finite_sum]
-    )
+    total = jax.tree.leaves(memory.gradient_sum)
+    total = buffers.add(total, [x / shrink for x in finite_sum])
     memory = GraBMemory(
         refill(memory.signed_sum, signed_sum),
         memory.last_mean,

@@ -39,12 +39,10 @@ def herding_bound(
     """
     rows = read_rows(grads, params).stored()
     order = jnp.arange(rows.count) if order is None else jnp.asarray(order)
-    flat = check_order(
-        "order", order.reshape(-1) if order.ndim == 2 else order, (rows.count,)
-    )
-    return _bound(
-        rows, jnp.asarray(flat).reshape(len(order) if order.ndim == 2 else 1, -1)
-    )
+    workers = len(order) if order.ndim == 2 else 1
+    flat = order.reshape(-1) if order.ndim == 2 else order
+    flat = check_order("order", flat, (rows.count,))
+    return _bound(rows, jnp.asarray(flat).reshape(workers, -1))
 
 
 @jax.jit

@@ -185,12 +185,8 @@ def _pair_step(rows: StoredRows, state: OrderingState) -> Any:
         # With a `where`, XLA would work out `finite` again for every leaf.
         return lax.cond(finite, lambda x: x, buffers.zeros_like, held), finite
 
-    unpaired, is_finite = lax.cond(
-        (count - used) % 2 == 1,
-        hold,
-        lambda x: x,
-        (unpaired, memory.unpaired_is_finite),
-    )
+    is_odd, before = (count - used) % 2 == 1, (unpaired, memory.unpaired_is_finite)
+    unpaired, is_finite = lax.cond(is_odd, hold, lambda x: x, before)
     memory = PairMemory(
         refill(memory.signed_sum, total), refill(memory.unpaired, unpaired), is_finite
     )

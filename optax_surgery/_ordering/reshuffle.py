@@ -30,7 +30,6 @@ def reshuffle(
     Returns:
       A transformation from a row for each example to the batch's mean gradient.
     """
-
     shape = (lift.example_count(num_examples),)
     return lift.ordering(
         shape, key, None, lambda _: ReshuffleMemory(prng.data(key)), _step

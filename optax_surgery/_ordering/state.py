@@ -41,10 +41,8 @@ def check_order(name: str, order: Any, shape: tuple[int, ...]) -> Any:
     if array.shape not in (shape, (size,)):
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}.")
     array = array.reshape(shape)
-    if (
-        isinstance(array, np.ndarray)
-        and (np.sort(array).ravel() != np.arange(size)).any()
-    ):
+    is_known = isinstance(array, np.ndarray)
+    if is_known and (np.sort(array).ravel() != np.arange(size)).any():
         owners = f", {shape[-1]} in turn to each worker" if len(shape) > 1 else ""
         raise ValueError(f"{name} must hold each of 0 to {size - 1} once{owners}.")
     return array
@@ -63,9 +61,8 @@ def start(
     else:
         order = jnp.array(initial_order, jnp.int32)
     marks = jnp.full(shape, UNSEEN, jnp.int8)
-    return OrderingState(
-        order, marks, jnp.zeros((), "int32"), jnp.zeros((), bool), memory
-    )
+    position, overrun = jnp.zeros((), "int32"), jnp.zeros((), bool)
+    return OrderingState(order, marks, position, overrun, memory)
 
 
 def as_marks(signs: jax.Array) -> jax.Array:
@@ -116,9 +113,8 @@ def _count_seen(marks: jax.Array) -> jax.Array:
 
     def narrow(bit: jax.Array, count: jax.Array) -> jax.Array:
         more = count + jnp.asarray(1 << (bits - 1 - bit), jnp.int32)
-        return jnp.where(
-            (more <= len(marks)) & (marks[more - 1] != UNSEEN), more, count
-        )
+        are_seen = (more <= len(marks)) & (marks[more - 1] != UNSEEN)
+        return jnp.where(are_seen, more, count)
 
     bits = len(marks).bit_length()
     return lax.fori_loop(0, bits, narrow, jnp.zeros((), jnp.int32))

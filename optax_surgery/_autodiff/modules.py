@@ -117,6 +117,10 @@ class Modules:
         is_param = isinstance(self.values.get(path), loaded_nnx().Param)
         return is_param and path[0] < len(self._places)
 
+    @staticmethod
+    def describe(path: tuple[Any, ...]) -> str:
+        return repr("/".join(map(str, path[1:]))) if path[1:] else "passed alone"
+
     def state_of(self, number: int) -> PyTree:
         values = {path[1:]: x for path, x in self.values.items() if path[0] == number}
         return values[()] if () in values else nested(values)
@@ -155,11 +159,6 @@ class Modules:
             return path[0] not in self.plain and list(before) != list(after)
 
         return result, {path: x for path, x in flat(objects).items() if is_set(path, x)}
-
-    def values_after(self, paths: list[Any], *arguments: Any) -> list[Any]:
-        """What `run(*arguments)` sets at `paths`."""
-        changes = self.run(*arguments)[1]
-        return [changes[path] for path in paths]
 
     def write(self, changes: Values) -> None:
         """Sets them in the caller's objects."""
@@ -201,10 +200,6 @@ def _check_apart(own: Values, rest: Values) -> None:
     for path, x in rest.items():
         if id(x) in known and is_variable(x) and not isinstance(x, loaded_nnx().Param):
             raise ValueError(
-                f"The variable {describe_variable(path)} is both in params and in "
+                f"The variable {Modules.describe(path)} is both in params and in "
                 "another argument. Pass it once, or pass nnx.clone of that argument."
             )
-
-
-def describe_variable(path: tuple[Any, ...]) -> str:
-    return repr("/".join(map(str, path[1:]))) if path[1:] else "passed alone"

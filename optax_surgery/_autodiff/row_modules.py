@@ -8,15 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_surgery._autodiff import mapping
-from optax_surgery._autodiff.modules import (
-    Modules,
-    Slot,
-    Values,
-    describe_variable,
-    flat,
-    is_slot,
-    nested,
-)
+from optax_surgery._autodiff.modules import Modules, Slot, Values, flat, is_slot, nested
 from optax_surgery._core.boxes import loaded_nnx
 from optax_surgery._core.numerics import per_row
 from optax_surgery._core.paths import PyTree
@@ -95,13 +87,17 @@ class RowModules:
         paths = [
             x for x in changed if not (x in streams or modules.is_differentiated(x))
         ]
+
+        def new_values(*arguments: Any) -> list[Any]:
+            found = modules.run(fun, *arguments)[1]
+            return [found[path] for path in paths]
+
         # `nnx.scan` and `nnx.remat` set every variable, if only to what it was.
-        new_values = functools.partial(modules.values_after, paths, fun)
         parts = inspection.constant_parts(new_values, *arguments) if paths else []
         for path, part in zip(paths, parts):
             if part is None:
                 raise ValueError(
-                    f"fun sets the variable {describe_variable(path)} from one row's "
+                    f"fun sets the variable {modules.describe(path)} from one row's "
                     "arguments, but all rows share it. For BatchNorm, set "
                     "use_running_average=True, or use a LayerNorm. Return anything "
                     "else with has_aux=True, or take the whole batch at once with "

@@ -15,8 +15,6 @@ from optax_surgery._core.numerics import softmax
 
 Key = int | jax.Array
 
-_IMPLEMENTATION = "threefry2x32"
-
 
 def check(key: Key) -> None:
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
@@ -52,7 +50,7 @@ def data(key: Key) -> jax.Array:
 
 
 def typed(key_data: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(key_data, impl=_IMPLEMENTATION)
+    return jax.random.wrap_key_data(key_data, impl="threefry2x32")
 
 
 def advance(key_data: jax.Array) -> tuple[jax.Array, jax.Array]:

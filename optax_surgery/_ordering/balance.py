@@ -54,16 +54,12 @@ def balance(
         return signs.reshape(-1)[:count], buffers.cast_like(rows.unshard(parts), total)
 
     size = min(_block_size(rows), count)
-    if size == 1 or not _outgrows_cache(rows):
+    # Past its cache, a CPU spends more on copying a block than the block saves.
+    if size == 1 or max(leaf.dense_width for leaf in rows.leaves) <= _CACHED_WIDTH:
         return in_blocks(size)
     return lax.platform_dependent(
         cpu=lambda: in_blocks(1), default=lambda: in_blocks(size)
     )
-
-
-def _outgrows_cache(rows: Colocated) -> bool:
-    """Then a CPU spends more on copying a block than the block saves."""
-    return max(leaf.dense_width for leaf in rows.leaves) > _CACHED_WIDTH
 
 
 def _block_size(rows: Colocated) -> int:

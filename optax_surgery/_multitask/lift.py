@@ -4,7 +4,8 @@ What every Gram-based method must keep to lives here: `row_mask`, NaN, dtypes an
 diagnostics. A method supplies only its maths.
 
 Nothing here is put under `jit` by a factory, since `optax.inject_hyperparams` calls the
-factory at every step. A method jits a module-level function, and binds its options.
+factory at every step. A method jits a module-level function, which is given the
+method's options by name.
 """
 
 from collections.abc import Callable
@@ -42,15 +43,10 @@ class Solution(NamedTuple):
 
 
 def stateless(
-    num_tasks: NumTasks,
-    weigh: Callable[[Geometry], jax.Array],
-    *,
-    can_vmap: bool = True,
+    num_tasks: NumTasks, weigh: Callable[..., jax.Array], **options: Any
 ) -> Aggregator:
-    """An aggregator from `weigh(tasks) -> weights`."""
-    return stateful(
-        num_tasks, lambda tasks, _: Solution(weigh(tasks)), can_vmap=can_vmap
-    )
+    """An aggregator from `weigh(tasks, **options) -> weights`."""
+    return stateful(num_tasks, lambda tasks, _: Solution(weigh(tasks, **options)))
 
 
 def stateful(
@@ -61,8 +57,9 @@ def stateful(
     reads: Callable[[Geometry, ExtraArgs], Any] | None = None,
     outvotes_nan: bool = False,
     can_vmap: bool = True,
+    **options: Any,
 ) -> Aggregator:
-    """An aggregator from `solve(tasks, memory) -> Solution`.
+    """An aggregator from `solve(tasks, memory, **options) -> Solution`.
 
     `reads(tasks, extra_args)` gives `solve` a third argument. With `outvotes_nan`, a
     row that isn't finite reaches the update only if it gets some weight.
@@ -78,12 +75,11 @@ def stateful(
     def rule(tasks: Geometry, state: GramState, extra_args: ExtraArgs) -> Any:
         inputs = [reads(tasks, extra_args)] if reads else []
         with jax.default_matmul_precision("highest"):
-            solution = solve(tasks, state.memory, *inputs)
+            solution = solve(tasks, state.memory, *inputs, **options)
         return _guard(tasks, solution, state, outvotes_nan)
 
-    return Method.from_rule(
-        init, Rule(rule, can_vmap=can_vmap), task_set
-    ).as_aggregator()
+    method = Method.from_rule(init, Rule(rule, can_vmap=can_vmap), task_set)
+    return method.as_aggregator()
 
 
 @jax.jit(static_argnums=3)
@@ -106,8 +102,8 @@ def state_dtype(params: PyTree) -> jnp.dtype:
 
 
 def with_preference(
-    num_tasks: NumTasks, weigh: Callable[..., jax.Array], preference: Any
+    num_tasks: NumTasks, weigh: Callable[..., jax.Array], given: Any, **options: Any
 ) -> Aggregator:
-    """An aggregator from `weigh(tasks, preference) -> weights`."""
-    task_set, preference = preferences.read(num_tasks, preference)
-    return stateless(task_set, lambda tasks: weigh(tasks, preference))
+    """An aggregator from `weigh(tasks, preference, **options) -> weights`."""
+    task_set, preference = preferences.read(num_tasks, given)
+    return stateless(task_set, weigh, preference=preference, **options)

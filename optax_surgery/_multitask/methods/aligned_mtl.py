@@ -50,8 +50,7 @@ def aligned_mtl(
       https://arxiv.org/abs/2305.19000
     """
     arguments.choice("scale_mode", scale_mode, ("min", "median", "rmse"))
-    weigh = functools.partial(_weigh, scale_mode=scale_mode)
-    return lift.with_preference(num_tasks, weigh, preference)
+    return lift.with_preference(num_tasks, _weigh, preference, scale_mode=scale_mode)
 
 
 class _Alignment(NamedTuple):

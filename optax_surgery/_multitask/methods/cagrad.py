@@ -1,6 +1,5 @@
 """Conflict-averse gradient descent."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -45,7 +44,7 @@ def cagrad(num_tasks: NumTasks, *, c: arguments.Scalar = 0.4) -> Aggregator:
       https://arxiv.org/abs/2110.14048
     """
     arguments.number("c", c, minimum=0)
-    return lift.stateless(num_tasks, functools.partial(_weigh, c=c))
+    return lift.stateless(num_tasks, _weigh, c=c)
 
 
 @jax.jit

@@ -1,6 +1,5 @@
 """Domain reweighting with generalization estimation."""
 
-import functools
 from collections.abc import Hashable
 
 import jax
@@ -50,11 +49,12 @@ def doge(
         sources = ~judges
     if not sources.any():
         raise ValueError("target is the only task. Add one to train on.")
-    solve = functools.partial(
-        _solve, step_size=step_size, sources=sources, judges=judges
-    )
+
+    def init(dtype: jnp.dtype) -> MixtureMemory:
+        return uniform(jnp.asarray(sources), dtype)
+
     return lift.stateful(
-        task_set, solve, lambda dtype: uniform(jnp.asarray(sources), dtype)
+        task_set, _solve, init, step_size=step_size, sources=sources, judges=judges
     )
 
 

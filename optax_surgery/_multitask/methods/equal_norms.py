@@ -36,7 +36,7 @@ def equal_norms(
       https://arxiv.org/abs/2308.08468
     """
     task_set, preference = preferences.read_ratios(num_tasks, preference)
-    return lift.stateless(task_set, lambda tasks: _weigh(tasks, preference))
+    return lift.stateless(task_set, _weigh, preference=preference)
 
 
 @jax.jit

@@ -21,7 +21,6 @@ The update is `d = sum_i w_i g_i`, with `w_i (g_i . d) ** alpha = q_i` for each 
    last steps unless it meets over half of the demand.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -78,9 +77,7 @@ def fairgrad(
     """
     arguments.number("alpha", alpha, minimum=0)
     task_set, preference = preferences.read_ratios(num_tasks, preference)
-    return lift.stateful(
-        task_set, functools.partial(_allocate, alpha=alpha, preference=preference)
-    )
+    return lift.stateful(task_set, _allocate, alpha=alpha, preference=preference)
 
 
 @jax.jit
@@ -128,9 +125,7 @@ def nash_mtl(
     if max_norm is not None:
         arguments.number("max_norm", max_norm, above=0)
     task_set, preference = preferences.read_ratios(num_tasks, preference)
-    return lift.stateful(
-        task_set, functools.partial(_bargain, max_norm=max_norm, preference=preference)
-    )
+    return lift.stateful(task_set, _bargain, max_norm=max_norm, preference=preference)
 
 
 @jax.jit

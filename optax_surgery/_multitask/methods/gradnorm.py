@@ -1,6 +1,5 @@
 """GradNorm: learned weights that even out the tasks' training rates."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, mean
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
+from optax_surgery._multitask.call import ExtraArgs
 from optax_surgery._multitask.method import Aggregator
 from optax_surgery._rows.geometry import Geometry
 from optax_surgery._rows.reading import read_losses
@@ -68,12 +68,11 @@ def gradnorm(
     def init(dtype: jnp.dtype) -> GradNormMemory:
         return GradNormMemory(jnp.array(start, dtype), jnp.zeros(count, dtype))
 
-    solve = functools.partial(_solve, alpha=alpha, learning_rate=learning_rate)
+    def losses(tasks: Geometry, extra_args: ExtraArgs) -> jax.Array:
+        return read_losses(extra_args, count, tasks.dtype)
+
     return lift.stateful(
-        task_set,
-        solve,
-        init,
-        reads=lambda x, extra_args: read_losses(extra_args, count, x.dtype),
+        task_set, _solve, init, reads=losses, alpha=alpha, learning_rate=learning_rate
     )
 
 

@@ -1,6 +1,5 @@
 """Gradient vaccine."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +53,7 @@ def gradvac(
     def init(dtype: jnp.dtype) -> GradVacMemory:
         return GradVacMemory(jnp.zeros((count, count), dtype), prng.data(key))
 
-    return lift.stateful(num_tasks, functools.partial(_solve, beta=beta), init)
+    return lift.stateful(num_tasks, _solve, init, beta=beta)
 
 
 @jax.jit

@@ -1,7 +1,5 @@
 """Krum: choosing the rows that lie closest to the others."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -46,8 +44,9 @@ def krum(
             f"num_tasks must be at least num_byzantine + 3 = {byzantine + 3} and "
             f"num_selected = {selected}, got {count}. Lower them, or add rows."
         )
-    solve = functools.partial(_solve, byzantine=byzantine, selected=selected)
-    return lift.stateful(task_set, solve, outvotes_nan=True)
+    return lift.stateful(
+        task_set, _solve, outvotes_nan=True, byzantine=byzantine, selected=selected
+    )
 
 
 @jax.jit(static_argnames="byzantine")

@@ -1,7 +1,6 @@
 """Priority-constrained descent: one primary task, and the rest as constraints."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -70,8 +69,7 @@ def pcd(
     def init(dtype: jnp.dtype) -> PCDMemory:
         return PCDMemory(jnp.zeros(count, dtype), jnp.zeros(count, jnp.int32))
 
-    solve = functools.partial(_solve, least=least, rate=1 - beta, row=row)
-    return lift.stateful(task_set, solve, init)
+    return lift.stateful(task_set, _solve, init, least=least, rate=1 - beta, row=row)
 
 
 @jax.jit(static_argnames="row")

@@ -1,6 +1,5 @@
 """PCGrad, and its variant that makes all projections at once."""
 
-import functools
 from typing import Literal, NamedTuple
 
 import jax
@@ -51,14 +50,13 @@ def pcgrad(
     """
     arguments.choice("reduction", reduction, ("mean", "sum"))
     prng.check(key)
-    solve = functools.partial(_project_in_turn, reduction=reduction)
-    return lift.stateful(num_tasks, solve, lambda _: PCGradMemory(prng.data(key)))
+    return lift.stateful(
+        num_tasks, _in_turn, lambda _: PCGradMemory(prng.data(key)), reduction=reduction
+    )
 
 
 @jax.jit(static_argnames="reduction")
-def _project_in_turn(
-    tasks: Geometry, memory: PCGradMemory, reduction: str
-) -> lift.Solution:
+def _in_turn(tasks: Geometry, memory: PCGradMemory, reduction: str) -> lift.Solution:
     kept, used = prng.advance(memory.key)
 
     def project(task: jax.Array, order: jax.Array) -> jax.Array:
@@ -97,12 +95,11 @@ def ppcgrad(
       https://arxiv.org/abs/2001.06782
     """
     arguments.choice("reduction", reduction, ("mean", "sum"))
-    weigh = functools.partial(_project_at_once, reduction=reduction)
-    return lift.stateless(num_tasks, weigh)
+    return lift.stateless(num_tasks, _at_once, reduction=reduction)
 
 
 @jax.jit(static_argnames="reduction")
-def _project_at_once(tasks: Geometry, reduction: str) -> jax.Array:
+def _at_once(tasks: Geometry, reduction: str) -> jax.Array:
     return _reduce(tasks, jnp.maximum(-tasks.cosines, 0), reduction)
 
 

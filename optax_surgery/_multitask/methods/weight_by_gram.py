@@ -49,17 +49,17 @@ def weight_by_gram(
     task_set = TaskSet.of(num_tasks)
 
     def read(weights: Any, tasks: Geometry) -> jax.Array:
-        own = TaskSet.of_tree("The result of fn", weights)
-        if own.names and not task_set.names:
+        name = "The result of fn"
+        if TaskSet.of_tree(name, weights).names and not task_set.names:
             raise ValueError("fn gives weights by name, so give num_tasks the names.")
-        weights = task_set.arranged("The result of fn", weights)
-        return arguments.vector("The result of fn", weights, task_set.count).astype(
-            tasks.dtype
-        )
+        weights = task_set.arranged(name, weights)
+        return arguments.vector(name, weights, task_set.count).astype(tasks.dtype)
 
     if init is None:
         _check_takes("Without init, fn", fn, "fn(stats)", None)
-        return lift.stateless(task_set, lambda x: read(fn(x.stats), x), can_vmap=False)
+        return lift.stateful(
+            task_set, lambda x, _: lift.Solution(read(fn(x.stats), x)), can_vmap=False
+        )
     if not callable(init):
         raise TypeError(f"init must be a function that makes the memory, got {init!r}.")
     _check_takes("init", init, "init()")

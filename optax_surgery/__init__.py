@@ -8,13 +8,12 @@ from optax_surgery._autodiff.mixed import value_and_mixed_grads
 from optax_surgery._autodiff.shared_mask import shared_mask
 from optax_surgery._autodiff.task_losses import example_weights, task_means
 from optax_surgery._balancing.balancer import BalancerState, LossBalancer
-from optax_surgery._balancing.cosmos import cosmos
 from optax_surgery._balancing.doremi import doremi
 from optax_surgery._balancing.dwa import dwa
 from optax_surgery._balancing.famo import famo
 from optax_surgery._balancing.learned_scales import imtl_l, uncertainty_weighting
 from optax_surgery._balancing.loss_budget import loss_budget
-from optax_surgery._balancing.pbi import pbi
+from optax_surgery._balancing.rays import cosmos, pbi
 from optax_surgery._balancing.scalarizations import (
     geometric_mean,
     random_loss_weights,

@@ -42,11 +42,10 @@ from optax_surgery._multitask.methods.linear import (
     weighted_sum,
 )
 from optax_surgery._multitask.methods.mgda import mgda
-from optax_surgery._multitask.methods.modo import modo
 from optax_surgery._multitask.methods.pcd import pcd
 from optax_surgery._multitask.methods.pcgrad import pcgrad, ppcgrad
-from optax_surgery._multitask.methods.sdmgrad import sdmgrad
 from optax_surgery._multitask.methods.trimmed_mean import trimmed_mean
+from optax_surgery._multitask.methods.two_batches import modo, sdmgrad
 from optax_surgery._multitask.methods.weight_by_gram import weight_by_gram
 from optax_surgery._multitask.wrappers.amortized import amortized
 from optax_surgery._multitask.wrappers.crmogm import crmogm

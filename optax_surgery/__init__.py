@@ -26,12 +26,12 @@ from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.methods.aligned_mtl import aligned_mtl
 from optax_surgery._multitask.methods.cagrad import cagrad
 from optax_surgery._multitask.methods.conflict_free import conflict_free
+from optax_surgery._multitask.methods.coordinatewise import graddrop, trimmed_mean
 from optax_surgery._multitask.methods.doge import doge
 from optax_surgery._multitask.methods.dual_cone import dualproj, upgrad
 from optax_surgery._multitask.methods.equal_norms import equal_norms
 from optax_surgery._multitask.methods.excess_mtl import excess_mtl
 from optax_surgery._multitask.methods.fairgrad import fairgrad, nash_mtl
-from optax_surgery._multitask.methods.graddrop import graddrop
 from optax_surgery._multitask.methods.gradnorm import gradnorm
 from optax_surgery._multitask.methods.gradvac import gradvac
 from optax_surgery._multitask.methods.imtl_g import imtl_g
@@ -44,7 +44,6 @@ from optax_surgery._multitask.methods.linear import (
 from optax_surgery._multitask.methods.mgda import mgda
 from optax_surgery._multitask.methods.pcd import pcd
 from optax_surgery._multitask.methods.pcgrad import pcgrad, ppcgrad
-from optax_surgery._multitask.methods.trimmed_mean import trimmed_mean
 from optax_surgery._multitask.methods.two_batches import modo, sdmgrad
 from optax_surgery._multitask.methods.weight_by_gram import weight_by_gram
 from optax_surgery._multitask.wrappers.amortized import amortized

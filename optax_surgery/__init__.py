@@ -33,7 +33,6 @@ from optax_surgery._multitask.methods.equal_norms import equal_norms
 from optax_surgery._multitask.methods.excess_mtl import excess_mtl
 from optax_surgery._multitask.methods.fairgrad import fairgrad, nash_mtl
 from optax_surgery._multitask.methods.gradnorm import gradnorm
-from optax_surgery._multitask.methods.gradvac import gradvac
 from optax_surgery._multitask.methods.imtl_g import imtl_g
 from optax_surgery._multitask.methods.krum import krum
 from optax_surgery._multitask.methods.linear import (
@@ -43,7 +42,7 @@ from optax_surgery._multitask.methods.linear import (
 )
 from optax_surgery._multitask.methods.mgda import mgda
 from optax_surgery._multitask.methods.pcd import pcd
-from optax_surgery._multitask.methods.pcgrad import pcgrad, ppcgrad
+from optax_surgery._multitask.methods.pcgrad import gradvac, pcgrad, ppcgrad
 from optax_surgery._multitask.methods.two_batches import modo, sdmgrad
 from optax_surgery._multitask.methods.weight_by_gram import weight_by_gram
 from optax_surgery._multitask.wrappers.amortized import amortized

@@ -25,15 +25,14 @@ from optax_surgery._grafting import graft
 from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.methods.aligned_mtl import aligned_mtl
 from optax_surgery._multitask.methods.cagrad import cagrad
-from optax_surgery._multitask.methods.conflict_free import conflict_free
 from optax_surgery._multitask.methods.coordinatewise import graddrop, trimmed_mean
 from optax_surgery._multitask.methods.doge import doge
 from optax_surgery._multitask.methods.dual_cone import dualproj, upgrad
+from optax_surgery._multitask.methods.equal_angles import conflict_free, imtl_g
 from optax_surgery._multitask.methods.equal_norms import equal_norms
 from optax_surgery._multitask.methods.excess_mtl import excess_mtl
 from optax_surgery._multitask.methods.fairgrad import fairgrad, nash_mtl
 from optax_surgery._multitask.methods.gradnorm import gradnorm
-from optax_surgery._multitask.methods.imtl_g import imtl_g
 from optax_surgery._multitask.methods.krum import krum
 from optax_surgery._multitask.methods.linear import (
     average,

@@ -1,14 +1,41 @@
-"""ConFIG: conflict-free inverse gradients."""
+"""IMTL-G and ConFIG: the direction at equal angles to all gradients, at two lengths."""
 
 import jax
+import jax.numpy as jnp
 
 from optax_surgery._core import arguments, preferences
-from optax_surgery._core.numerics import divide
+from optax_surgery._core.numerics import divide, epsilon
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.method import Aggregator
 from optax_surgery._multitask.solvers.spectrum import pseudo_solve
 from optax_surgery._rows.geometry import Geometry
+
+
+def imtl_g(num_tasks: NumTasks) -> Aggregator:
+    """IMTL-G: the update with the same projection on every gradient's direction.
+
+    The weights sum to 1 and may be negative. They are `pinv(cosines) @ 1 / norms`,
+    normalised: the paper's solution in a better-conditioned form, and the least-squares
+    one for dependent rows. Zero rows are left out. Two opposite rows give zero.
+
+    Returns:
+      An aggregator. If every row is g, its update is g.
+
+    References:
+      Liu et al., Towards Impartial Multi-task Learning, 2021.
+      https://openreview.net/forum?id=IMPnRXEWpvr
+    """
+    return lift.stateless(num_tasks, _weigh_imtl_g)
+
+
+@jax.jit
+def _weigh_imtl_g(tasks: Geometry) -> jax.Array:
+    lengths = pseudo_solve(tasks.cosines, jnp.diag(tasks.cosines))
+    weights = tasks.to_weights(lengths)
+    total = weights.sum()
+    noise = 8 * epsilon(weights) * jnp.abs(weights).sum()
+    return divide(weights, jnp.where(jnp.abs(total) > noise, total, 0))
 
 
 def conflict_free(
@@ -33,11 +60,11 @@ def conflict_free(
       Liu et al., ConFIG: Towards Conflict-free Training of Physics Informed Neural
       Networks, 2025. https://arxiv.org/abs/2408.11104
     """
-    return lift.with_preference(num_tasks, _weigh, preference)
+    return lift.with_preference(num_tasks, _weigh_config, preference)
 
 
 @jax.jit
-def _weigh(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
+def _weigh_config(tasks: Geometry, preference: jax.Array | None) -> jax.Array:
     target = preferences.weights(preference, tasks.live, tasks.dtype)
     lengths = pseudo_solve(tasks.cosines, divide(target, target.max()))
     overlaps = tasks.cosines @ lengths

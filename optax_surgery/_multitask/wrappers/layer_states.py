@@ -11,12 +11,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 
 from optax_surgery._core import buffers, scan_axes
 from optax_surgery._core.boxes import is_box, unboxed
-from optax_surgery._core.paths import refill
+from optax_surgery._core.paths import describe, names, refill
 from optax_surgery._multitask.method import Init
-from optax_surgery._multitask.wrappers import leaf_keys
+
+# The lengths of the raw keys of JAX's generators.
+_GENERATORS: dict[tuple[int, ...], str] = {(2,): "threefry2x32", (4,): "rbg"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +40,12 @@ class Layers:
     def start(self, param: Any, first: int) -> list[Any]:
         """The state's arrays and boxes. The layers' keys are numbered from `first`."""
         if self.axis is None:
-            state = leaf_keys.fold_in(self.init(param), first)
+            state = _fold_in(self.init(param), first)
             return jax.tree.leaves(state, is_leaf=is_box)
         layers = scan_axes.unstack(unboxed(param), self.axis)
         states = jax.tree.map(lambda *x: jnp.stack(x), *map(self.init, layers))
         numbers = first + jnp.arange(self.count, dtype=jnp.int32)
-        arrays = jax.tree.leaves(jax.vmap(leaf_keys.fold_in)(states, numbers))
+        arrays = jax.tree.leaves(jax.vmap(_fold_in)(states, numbers))
         whole = jax.tree.leaves(self.init(param), is_leaf=is_box)
         return [x if i is None else y for x, y, i in zip(arrays, whole, self._places)]
 
@@ -74,15 +77,35 @@ class Layers:
         """The axis of layers in each array that is shaped like the parameter."""
         assert self.axis is not None
         layer = self.shape[: self.axis] + self.shape[self.axis + 1 :]
-        one, whole = (
-            jax.tree.leaves(
-                jax.eval_shape(self.init, jax.ShapeDtypeStruct(x, "float32"))
-            )
-            for x in (layer, self.shape)
-        )
+        params = (jax.ShapeDtypeStruct(x, "float32") for x in (layer, self.shape))
+        one, whole = (jax.tree.leaves(jax.eval_shape(self.init, x)) for x in params)
         places: list[int | None] = []
         for x, y in zip(one, whole, strict=True):
             front = y.shape[: y.ndim - len(self.shape)]
             follows = (x.shape, y.shape) == (front + layer, front + self.shape)
             places.append(len(front) + self.axis if follows else None)
         return places
+
+
+def _fold_in(state: Any, index: int | jax.Array) -> Any:
+    """All states begin with one key. This one's keys are particular to `index`."""
+
+    def fold(keys: jax.Array) -> jax.Array:
+        folded = jax.vmap(jax.random.fold_in, (0, None))(keys.reshape(-1), index)
+        return folded.reshape(keys.shape)
+
+    def own(path: KeyPath, x: Any) -> Any:
+        if jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key):
+            return fold(x)
+        if jnp.result_type(x) != "uint32" or jnp.shape(x)[-1:] not in _GENERATORS:
+            return x
+        if not "".join(names(path)).endswith(("key", "rng")):
+            raise TypeError(
+                f"per_leaf gives each leaf its own random key, and can't tell whether "
+                f"{describe(path)} of the state is one. If it is, keep it under a name "
+                'that ends in "key" or "rng". If not, give it another dtype.'
+            )
+        typed = jax.random.wrap_key_data(x, impl=_GENERATORS[x.shape[-1:]])
+        return jax.random.key_data(fold(typed))
+
+    return jax.tree.map_with_path(own, state)

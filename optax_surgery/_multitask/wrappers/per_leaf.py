@@ -60,7 +60,8 @@ def per_leaf(
         # Our own state keeps a box around what is sharded as the parameter is.
         leaves = jax.tree.leaves(params if inner.task_set else bare, is_leaf=is_box)
         leaves = [x for x in leaves if not is_empty(x)]
-        columns = zip(*map(Layers.start, layers, leaves, _starts(layers)))
+        firsts = itertools.accumulate((x.count for x in layers), initial=0)
+        columns = zip(*map(Layers.start, layers, leaves, firsts))
         if layers[0].axis is not None and jax.tree_util.all_leaves([bare]):
             # With no path, `metrics` would read the layers' axis as one of steps.
             bare = {"layers": bare}
@@ -80,7 +81,8 @@ def per_leaf(
             vector, states = _at_once(inner.rule, call, layers, states)
         else:
             vector, states = _in_turn(inner, call, layers, states)
-        return vector, _merge(state, states)
+        fields = zip(*map(jax.tree.leaves, states))
+        return vector, refill(state, [array for field in fields for array in field])
 
     return Method(init, step, inner.task_set, inner.is_paired).as_aggregator()
 
@@ -88,11 +90,6 @@ def per_leaf(
 def _blank(inner: Method) -> Any:
     """The structure of one leaf's state."""
     return jax.eval_shape(inner.init, jax.ShapeDtypeStruct((), "float32"))
-
-
-def _starts(layers: list[Layers]) -> list[int]:
-    """The number of each leaf's first layer among all, and then their count."""
-    return list(itertools.accumulate((x.count for x in layers), initial=0))
 
 
 def _in_turn(
@@ -145,9 +142,8 @@ def _at_once(
 
     def join(*arrays: jax.Array) -> jax.Array:
         pairs = zip(arrays, layers)
-        return jnp.concatenate(
-            [jnp.expand_dims(x, 0) if leaf.axis is None else x for x, leaf in pairs]
-        )
+        parts = [jnp.expand_dims(x, 0) if leaf.axis is None else x for x, leaf in pairs]
+        return jnp.concatenate(parts)
 
     def cut(x: jax.Array) -> list[jax.Array]:
         pairs = zip(lax.split(x, [leaf.count for leaf in layers]), layers)
@@ -169,9 +165,3 @@ def _at_once(
 def _split(cut: Callable[[jax.Array], Any], tree: PyTree) -> list[PyTree]:
     """A tree for each of the parts into which `cut` takes every array."""
     return [refill(tree, list(x)) for x in zip(*map(cut, jax.tree.leaves(tree)))]
-
-
-def _merge(state: Any, states: Any) -> Any:
-    """A state like `state`, from each leaf's."""
-    fields = zip(*map(jax.tree.leaves, states))
-    return refill(state, [array for field in fields for array in field])

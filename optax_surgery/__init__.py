@@ -74,11 +74,11 @@ from optax_surgery._sampling.sampler import TaskSampler
 from optax_surgery._sampling.samplers import (
     annealing_sampler,
     proportional_sampler,
+    staged_sampler,
     uniform_sampler,
     unimax_sampler,
 )
 from optax_surgery._sampling.selection import Selection
-from optax_surgery._sampling.staged import staged_sampler
 from optax_surgery._training.carry_over import carry_over
 from optax_surgery._training.checkpoints import restore
 from optax_surgery._training.train_state import apply_gradients

@@ -7,7 +7,6 @@ from typing import Any
 from optax_surgery._sampling import samplers
 from optax_surgery._sampling.mixtures import Powers
 from optax_surgery._sampling.sampler import TaskSampler
-from optax_surgery._sampling.staged import stage_items, staged_sampler
 
 
 def _staged(
@@ -28,16 +27,14 @@ def _staged(
                 f"{where} must have a weight for each of {list(names)}, by name if "
                 f"they have names, got {stage!r}. Give 0 for a task that is unused."
             )
-        if empty := [
-            x for x, weight, size in zip(names, weights, values) if weight and not size
-        ]:
+        if empty := [x for x, w, size in zip(names, weights, values) if w and not size]:
             raise ValueError(
                 f"{where} draws from {empty}, of size 0. Give 0 as the weight."
             )
         return TaskSampler(names, Powers(weights, 1.0))
 
-    by_start = {start: read(start, stage) for start, stage in stage_items(stages)}
-    return staged_sampler(by_start, interpolate=interpolate)
+    by_start = {start: read(start, x) for start, x in samplers.stage_items(stages)}
+    return samplers.staged_sampler(by_start, interpolate=interpolate)
 
 
 _SAMPLERS: dict[str, Callable[..., TaskSampler]] = {
@@ -74,9 +71,7 @@ def task_sampler(config: Mapping[str, Any], sizes: samplers.Sizes) -> TaskSample
             f"config['type'] must be one of {list(_SAMPLERS)}, got {written!r}."
         )
 
-    given = [
-        (name, value) for name, value in entries.items() if _fold(name) not in _SAMPLERS
-    ]
+    given = [(name, x) for name, x in entries.items() if _fold(name) not in _SAMPLERS]
     _check_names(kind, dict(given))
     for name, section in entries.items():
         if _fold(name) in _SAMPLERS and section is not None:

@@ -51,9 +51,8 @@ def _windows(
             releases, deadlines = ([[] for _ in range(count)] for _ in range(2))
             before = np.zeros((2, count))
         whole = np.floor(expected)
-        for found, offset, turns in zip(
-            (releases, deadlines), (margin, 1 - margin), before
-        ):
+        offsets = margin, 1 - margin
+        for found, offset, turns in zip((releases, deadlines), offsets, before):
             reached = whole + (whole + offset <= expected)
             new = np.diff(reached, axis=0, prepend=turns[None])
             for step, task in np.argwhere(new).tolist():

@@ -28,10 +28,8 @@ def refine(
     high, low = (jnp.where(later, *pair) for pair in zip(_add(edges, shortfall), edges))
 
     more = jax.random.bits(jax.random.fold_in(key, 1), (2, *draw.shape), jnp.uint32)
-    first, second = (
-        (_as_words(draw)[0] + (more[0] >> 24))[..., None],
-        more[1, ..., None],
-    )
+    first = (_as_words(draw)[0] + (more[0] >> 24))[..., None]
+    second = more[1, ..., None]
     high, low = (jnp.expand_dims(x, range(draw.ndim)) for x in (high, low))
     passed = (high < first) | (high == first) & (low <= second)
     has_rare = jnp.any((chances > 0) & (chances < _RARE))

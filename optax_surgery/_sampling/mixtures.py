@@ -31,12 +31,9 @@ class Powers:
 
     def table(self, steps: np.ndarray) -> np.ndarray:
         # Through JAX for a number too, which rounds it as `at` does.
-        alphas = (
-            jax.vmap(self.alpha)(jnp.asarray(steps))
-            if callable(self.alpha)
-            else jnp.asarray(self.alpha)
-        )
-        logits = np.outer(np.asarray(alphas, float), self._logs)
+        alpha = self.alpha
+        alphas = jax.vmap(alpha)(jnp.asarray(steps)) if callable(alpha) else alpha
+        logits = np.outer(np.asarray(jnp.asarray(alphas), float), self._logs)
         logits = np.where(self.sizes > 0, logits, -np.inf)
         chances = np.exp(logits - logits.max(axis=1, keepdims=True))
         chances /= chances.sum(axis=1, keepdims=True)

@@ -90,24 +90,18 @@ def _blocks(
     following = iter(tables)
     table: np.ndarray | None = next(following)
     assert table is not None
-    fractions, rounded_up = (
-        np.zeros(table.shape[1], np.int64),
-        np.zeros(table.shape[1], bool),
-    )
+    fractions = np.zeros(table.shape[1], np.int64)
+    rounded_up = np.zeros(table.shape[1], bool)
     while table is not None:
         upcoming = next(following, None)
         owed, sums = _in_fixed_point(table, batch_size, fractions)
         fractions, lead, eligible = sums[-1], sums / 2**_BITS, table > 0
         if strict:
-            stays = np.vstack(
-                [eligible[1:], eligible[-1] if upcoming is None else upcoming[0] > 0]
-            )
-            early = _round_as_they_leave(
-                owed, lead, eligible & ~stays, stays, rounded_up
-            )
-            owed = owed + np.diff(
-                early.astype(np.int64), axis=0, prepend=rounded_up[None]
-            )
+            after = table[-1] if upcoming is None else upcoming[0]
+            stays = np.vstack([eligible[1:], after > 0])
+            leaves = eligible & ~stays
+            early = _round_as_they_leave(owed, lead, leaves, stays, rounded_up)
+            owed += np.diff(early.astype(np.int64), axis=0, prepend=rounded_up[None])
             lead, rounded_up = lead - early, early[-1]
         yield _Block(owed, lead, eligible if strict else eligible | (sums > 0))
         table = upcoming

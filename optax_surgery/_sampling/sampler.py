@@ -77,34 +77,27 @@ class TaskSampler:
         """
         count = arguments.integer("num_steps", num_steps)
         size = arguments.integer("batch_size", batch_size)
+        tasks, product = len(self.names), "num_steps times the number of tasks"
         for name, value, limit, remedy in (
             ("num_steps", count, 10**7, "Use a selection for each part of the run"),
             ("batch_size", size, 2**20, "Count sequences, and not tokens"),
-            ("The number of tasks", len(self.names), 4096, "Group the tasks"),
-            (
-                "num_steps times the number of tasks",
-                count * len(self.names),
-                10**9,
-                "Group the tasks, or use sample",
-            ),
+            ("The number of tasks", tasks, 4096, "Group the tasks"),
+            (product, count * tasks, 10**9, "Group the tasks, or use sample"),
         ):
             if value > limit:
                 raise ValueError(
                     f"{name} must be at most {limit:,}, got {value:,}. {remedy}."
                 )
 
-        def tables() -> Iterator[np.ndarray]:
-            return self._tables(0, count)
+        def select(strict: bool) -> Selection:
+            counts = batch_counts(lambda: self._tables(0, count), size, strict=strict)
+            return Selection(self.names, size, counts)
 
         with jax.ensure_compile_time_eval():
             try:
-                return Selection(
-                    self.names, size, batch_counts(tables, size, strict=True)
-                )
+                return select(strict=True)
             except TooFarError:
-                return Selection(
-                    self.names, size, batch_counts(tables, size, strict=False)
-                )
+                return select(strict=False)
 
     def _tables(self, start: int, stop: int) -> Iterator[np.ndarray]:
         height = min(max(_CHANCES_AT_ONCE // len(self.names), 1), _STEPS_AT_ONCE)

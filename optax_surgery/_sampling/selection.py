@@ -35,14 +35,11 @@ class Selection:
                 packed = totals.tobytes() + chunk.T.astype(self._dtype).tobytes()
                 self._chunks.append(zlib.compress(packed, 1))
                 self._starts.append(self._starts[-1] + len(chunk))
-                totals, checksum = (
-                    totals + chunk.sum(axis=0),
-                    zlib.crc32(packed, checksum),
-                )
+                totals += chunk.sum(axis=0)
+                checksum = zlib.crc32(packed, checksum)
         # Grain refuses a loader's checkpoint if this has changed.
-        self._summary = (
-            f"{len(self)} positions, tasks {list(names)}, crc {checksum:08x}"
-        )
+        contents = f"tasks {list(names)}, crc {checksum:08x}"
+        self._summary = f"{len(self)} positions, {contents}"
         self._recent: tuple[int, list[tuple[int, int]]] = -1, []
 
     def __len__(self) -> int:

@@ -1,7 +1,7 @@
 """Aligned-MTL: combining gradients after making them orthogonal and equally long."""
 
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,7 @@ from optax_surgery._core.numerics import divide
 from optax_surgery._core.tasks import NumTasks
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.method import Aggregator
-from optax_surgery._multitask.solvers.spectrum import (
-    are_independent,
-    cholesky,
-    spectrum,
-)
+from optax_surgery._multitask.solvers import spectrum
 from optax_surgery._rows.geometry import Geometry
 
 
@@ -53,25 +49,16 @@ def aligned_mtl(
     return lift.with_preference(num_tasks, _weigh, preference, scale_mode=scale_mode)
 
 
-class _Alignment(NamedTuple):
-    """The weights, and the Jacobian's singular values and left singular vectors."""
-
-    weights: jax.Array
-    sigma: jax.Array
-    left: jax.Array
-
-
 @jax.jit(static_argnames="scale_mode")
 def _weigh(tasks: Geometry, preference: jax.Array | None, scale_mode: str) -> jax.Array:
     target = preferences.weights(preference, tasks.live, tasks.dtype)
-    return _weights(
-        scale_mode, tasks.cosines, tasks.relative_norms, target, tasks.num_live
-    )
+    norms = tasks.relative_norms
+    return _weights(scale_mode, tasks.cosines, norms, target, tasks.num_live)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _weights(scale_mode: str, *arrays: jax.Array) -> jax.Array:
-    return _align(scale_mode, *arrays).weights
+    return _align(scale_mode, *arrays)[0]
 
 
 @_weights.defjvp
@@ -96,18 +83,19 @@ def _align(
     norms: jax.Array,
     preference: jax.Array,
     num_live: jax.Array,
-) -> _Alignment:
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The weights, and the Jacobian's singular values and left singular vectors."""
     # Long rows first, and a QR step, keep the small singular values accurate.
     order = jnp.argsort(-norms)
     cosines, norms, back = cosines[order][:, order], norms[order], jnp.argsort(order)
 
     def by_spectrum(cosines: jax.Array) -> jax.Array:
-        values, vectors = spectrum(cosines)
+        values, vectors = spectrum.spectrum(cosines)
         return vectors * jnp.sqrt(values)[None]
 
     # Either way, the unit gradients in orthonormal axes: `units @ units.T == cosines`.
-    independent = are_independent(cosines)
-    units = lax.cond(independent, cholesky, by_spectrum, cosines)
+    independent = spectrum.are_independent(cosines)
+    units = lax.cond(independent, spectrum.cholesky, by_spectrum, cosines)
     coordinates = norms[:, None] * units
     turn, triangle = jnp.linalg.qr(coordinates.T)
     left, sigma, right = jnp.linalg.svd(triangle.T, full_matrices=False)
@@ -122,7 +110,7 @@ def _align(
         lambda: solve_triangular(units, update, trans="T", lower=True),
         lambda: units @ divide(update, jnp.sum(units**2, axis=0)),
     )
-    return _Alignment(divide(lengths, norms)[back], sigma, left)
+    return divide(lengths, norms)[back], sigma, left
 
 
 def _common_value(sigma: jax.Array, scale_mode: str) -> jax.Array:

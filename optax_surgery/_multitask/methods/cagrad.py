@@ -62,10 +62,9 @@ def _best_move(tasks: Geometry, overlaps: jax.Array) -> jax.Array:
     The shortest z that brings every task to a given level grows convexly with the
     level. Newton's method, from above, finds the level at which its length is 1.
     """
-    present = tasks.relative_norms > 0
-    rates = divide(
-        jnp.min(jnp.where(present, tasks.relative_norms, 1)), tasks.relative_norms
-    )
+    norms = tasks.relative_norms
+    present = norms > 0
+    rates = divide(jnp.min(jnp.where(present, norms, 1)), norms)
     tolerance = 16 * epsilon(rates)
 
     def step(search: _Search) -> _Search:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import arguments, prng
-from optax_surgery._core.numerics import divide, per_row, widen
+from optax_surgery._core.numerics import mean_weights, per_row, widen
 from optax_surgery._core.paths import Vector
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask.call import Call
@@ -116,7 +116,7 @@ def _trim(rows: StoredRows, trim: int) -> Vector:
     live, ranks = rows.live.sum(), jnp.arange(rows.count)
     dropped = jnp.clip((live - 1) // 2, 0, trim)
     kept = (ranks >= dropped) & (ranks < live - dropped)
-    weights = divide(kept.astype(rows.dtype), kept.sum(dtype=rows.dtype))
+    weights = mean_weights(kept, rows.dtype)
 
     def average(x: jax.Array) -> jax.Array:
         # Masked rows rank after every finite entry.

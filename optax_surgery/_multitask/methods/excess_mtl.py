@@ -6,17 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_surgery._core import arguments, buffers
+from optax_surgery._core import arguments, buffers, numerics
 from optax_surgery._core.arrays import sum_within_rows
-from optax_surgery._core.numerics import (
-    divide,
-    mean,
-    nan_where,
-    per_row,
-    real_dtype,
-    softmax,
-    widen,
-)
+from optax_surgery._core.numerics import divide, mean, per_row, real_dtype, widen
 from optax_surgery._core.paths import PyTree, refill
 from optax_surgery._core.task_record import Record
 from optax_surgery._core.tasks import NumTasks, TaskSet
@@ -36,10 +28,7 @@ class ExcessMTLState(NamedTuple):
 
 
 def excess_mtl(
-    num_tasks: NumTasks,
-    *,
-    step_size: arguments.Scalar = 1.0,
-    warmup_steps: int = 0,
+    num_tasks: NumTasks, *, step_size: arguments.Scalar = 1.0, warmup_steps: int = 0
 ) -> Aggregator:
     """ExcessMTL: moves weight to the tasks with the most loss that can be removed.
 
@@ -71,13 +60,10 @@ def excess_mtl(
     warmup = arguments.integer("warmup_steps", warmup_steps, minimum=0)
 
     def init(params: PyTree) -> ExcessMTLState:
-        weights, logits, baseline = (
-            jnp.zeros(count, lift.state_dtype(params)) for _ in range(3)
-        )
+        dtype, steps = lift.state_dtype(params), jnp.zeros(count, "int32")
+        weights, logits, baseline = (jnp.zeros(count, dtype) for _ in range(3))
         roots = buffers.stacked_zeros(params, count, lambda x: real_dtype([x]))
-        return ExcessMTLState(
-            weights, logits, roots, baseline, jnp.zeros(count, "int32")
-        )
+        return ExcessMTLState(weights, logits, roots, baseline, steps)
 
     def weigh(call: Call, state: ExcessMTLState) -> Any:
         state = _learn(call.rows.stored(), state, step_size, warmup)
@@ -114,14 +100,13 @@ def _learn(
         jnp.where(learns & (baseline == 0), risks, baseline),
     )
     moves = learns & ~warming
-    gains = jnp.where(
-        moves, jnp.asarray(step_size, risks.dtype) * divide(risks, baseline), 0
-    )
+    rate = jnp.asarray(step_size, risks.dtype)
+    gains = jnp.where(moves, rate * divide(risks, baseline), 0)
     # Centred, so that a masked task's share of the weight stays where it was.
     logits = state.logits + jnp.where(moves, gains - mean(gains, moves), 0)
     logits = jnp.where(jnp.isfinite(logits).all(), logits, state.logits)
 
-    weights = nan_where(~finite, softmax(logits, rows.live))
+    weights = numerics.nan_where(~finite, numerics.softmax(logits, rows.live))
     roots = [jnp.where(per_row(learns, a), a, b) for a, b in zip(roots, old_roots)]
     roots = refill(state.root_sum_squares, roots)
     return rows.replicate(ExcessMTLState(weights, logits, roots, baseline, steps))

@@ -161,10 +161,7 @@ def _fair_weights(
 
 
 def _fair_lengths(cosines: jax.Array, alone: jax.Array, alpha: jax.Array) -> jax.Array:
-    """Solves `cosines @ a = alone * (a / alone) ** (-1 / alpha)` for `a > 0`.
-
-    That is the minimum of a convex function, which Newton's method descends.
-    """
+    """Solves `cosines @ a = alone * (a / alone) ** (-1 / alpha)` for `a > 0`."""
     present = jnp.diag(cosines) > 0
     matrix = cosines + jnp.diag((~present).astype(cosines.dtype))
     eps = epsilon(alone)
@@ -187,9 +184,8 @@ def _fair_lengths(cosines: jax.Array, alone: jax.Array, alpha: jax.Array) -> jax
         move = jax.scipy.linalg.cho_solve((factor, True), residual)
 
         def attempt(fraction: jax.Array) -> tuple[jax.Array, jax.Array]:
-            new = jnp.maximum(
-                lengths + fraction * move, jnp.maximum(lengths / 16, least)
-            )
+            floor = jnp.maximum(lengths / 16, least)
+            new = jnp.maximum(lengths + fraction * move, floor)
             change = new - lengths
             after = demand(new) - given - supply(change)
             return new, change @ after >= -jnp.maximum(change @ residual, 0) / 2
@@ -204,21 +200,17 @@ def _fair_lengths(cosines: jax.Array, alone: jax.Array, alpha: jax.Array) -> jax
     def carried(lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The share of each task's demand that the ridge meets, and of all of it."""
         own, wanted = jnp.where(present, lengths, 0), demand(lengths)
-        return divide(ridge * own, wanted, otherwise=1), divide(
-            ridge * own @ own, own @ wanted
-        )
+        each = divide(ridge * own, wanted, otherwise=1)
+        return each, divide(ridge * own @ own, own @ wanted)
 
     def step(search: _Search) -> _Search:
         lengths, converged = newton(search.lengths, search.ridged)
-        finishing = converged | (search.remaining < _LAST_STEPS)
+        is_near = search.remaining < _LAST_STEPS
         # Once near the answer, the ridge is kept only if the solution rests on it.
-        ridged = jnp.where(
-            search.remaining < _LAST_STEPS,
-            search.ridged,
-            ~converged | (carried(lengths)[1] > 1 / 2),
-        )
-        remaining = search.remaining - finishing.astype(search.remaining.dtype)
-        return _Search(lengths, ridged, remaining, search.steps + 1)
+        needs_ridge = ~converged | (carried(lengths)[1] > 1 / 2)
+        ridged = jnp.where(is_near, search.ridged, needs_ridge)
+        finishing = (converged | is_near).astype(search.remaining.dtype)
+        return _Search(lengths, ridged, search.remaining - finishing, search.steps + 1)
 
     crowding = jnp.maximum(jnp.abs(matrix) @ alone / alone, 1)
     lengths = jnp.maximum(alone * crowding ** (-alpha / (1 + alpha)), least)

@@ -84,7 +84,7 @@ def _solve(
     alpha: jax.Array,
     learning_rate: jax.Array,
 ) -> lift.Solution:
-    weights = memory.learned_weights
+    weights, first = memory
     alpha, learning_rate = (jnp.asarray(x, tasks.dtype) for x in (alpha, learning_rate))
 
     def relative(values: jax.Array, among: jax.Array) -> jax.Array:
@@ -92,9 +92,7 @@ def _solve(
         return jnp.where(among, divide(values, mean(values, among), otherwise=1), 1)
 
     has_rate = tasks.live & jnp.isfinite(losses) & (losses > 0)
-    first = jnp.where(
-        has_rate & (memory.first_losses == 0), losses, memory.first_losses
-    )
+    first = jnp.where(has_rate & (first == 0), losses, first)
     # No weight can bring a zero row up to the others, which would chase it down to 0.
     learns = tasks.relative_norms > 0
     norms = relative(tasks.relative_norms, learns)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import arguments
-from optax_surgery._core.numerics import divide, saturate
+from optax_surgery._core.numerics import mean_weights, saturate
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.method import Aggregator
@@ -73,6 +73,4 @@ def _solve(tasks: Geometry, _: None, byzantine: int, selected: int) -> lift.Solu
     order = jnp.lexsort((scores, tasks.broken, ~tasks.live))
     chosen = tasks.live & (jnp.argsort(order) < selected)
     chosen |= tasks.broken & (tasks.broken.sum() > byzantine)
-    return lift.Solution(
-        divide(chosen.astype(norms.dtype), chosen.sum(dtype=norms.dtype))
-    )
+    return lift.Solution(mean_weights(chosen, norms.dtype))

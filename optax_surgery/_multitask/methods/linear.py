@@ -51,9 +51,8 @@ def weighted_sum(
       An aggregator. If every row is g, its update is `sum(weights) * g`.
     """
     task_set = TaskSet.of(num_tasks, limited=False, weights=weights)
-    if weights is None:
-        return _fixed(task_set, 1)
-    return _fixed(task_set, task_set.option("weights", weights))
+    vector = 1 if weights is None else task_set.option("weights", weights)
+    return _fixed(task_set, vector)
 
 
 def random_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> Aggregator:

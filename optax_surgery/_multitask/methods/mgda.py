@@ -51,8 +51,7 @@ def _weigh_units(tasks: Geometry) -> jax.Array:
 def _weigh(tasks: Geometry) -> jax.Array:
     # The answer points along the shortest z with g_i . z >= the least norm.
     shortest = jnp.min(jnp.where(tasks.live, tasks.relative_norms, 1))
-    bounds = jnp.where(
-        tasks.live, divide(shortest, tasks.relative_norms, otherwise=1), 0
-    )
+    ratios = divide(shortest, tasks.relative_norms, otherwise=1)
+    bounds = jnp.where(tasks.live, ratios, 0)
     weights = active_set.least_distance(tasks.cosines, bounds)[0] * bounds
     return divide(weights, weights.sum())

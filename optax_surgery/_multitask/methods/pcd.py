@@ -81,16 +81,13 @@ def _solve(
     rate = jnp.asarray(rate, norms.dtype)
     past = jnp.maximum(steps, 1).astype(rate.dtype) * jnp.log1p(-rate)
     share = jnp.where(steps > 1, rate / -jnp.expm1(past), 1)
-    typical = jnp.hypot(
-        jnp.sqrt(jnp.maximum(1 - share, 0)) * memory.typical_norms,
-        jnp.sqrt(share) * norms,
-    )
+    faded = jnp.sqrt(jnp.maximum(1 - share, 0)) * memory.typical_norms
+    typical = jnp.hypot(faded, jnp.sqrt(share) * norms)
     typical = jnp.where(tasks.live, typical, memory.typical_norms)
     sizes = divide(norms, typical)
     margins = jnp.insert(jnp.asarray(least, norms.dtype), row, 0) * sizes
-    weights = tasks.to_weights(
-        tasks.relative_norms[row] * _direction(tasks, row, sizes[row], margins)
-    )
+    direction = _direction(tasks, row, sizes[row], margins)
+    weights = tasks.to_weights(tasks.relative_norms[row] * direction)
     weights = jnp.where(tasks.live[row], weights, tasks.mean_weights)
     return lift.Solution(weights, PCDMemory(typical, steps))
 
@@ -111,6 +108,5 @@ def _direction(
     lengths = jnp.where(feasible, scale * divide(x, slack), 0).at[row].set(primary)
     lengths = divide(lengths, lengths.max())
     square = lengths @ cosines @ lengths
-    return divide(
-        lengths, jnp.sqrt(jnp.where(square > 8 * eps * lengths @ lengths, square, 0))
-    )
+    square = jnp.where(square > 8 * eps * lengths @ lengths, square, 0)
+    return divide(lengths, jnp.sqrt(square))

@@ -117,9 +117,8 @@ def _if_finite(new: PyTree, old: PyTree) -> PyTree:
         )
     new = jax.tree.map(jnp.asarray, new)
     for (path, x), like in zip(jax.tree.leaves_with_path(new), jax.tree.leaves(old)):
-        if jnp.issubdtype(x.dtype, jnp.inexact) and not jnp.issubdtype(
-            like.dtype, jnp.inexact
-        ):
+        is_float, was_float = (jnp.issubdtype(y.dtype, jnp.inexact) for y in (x, like))
+        if is_float and not was_float:
             raise TypeError(
                 f"fn returns {x.dtype} at {describe(path)} of the memory, where init "
                 f"gives {like.dtype}. Start it as a float, such as 0.0."

@@ -1,6 +1,5 @@
-"""Small dense solvers, with fixed shapes, for matrices of cosines.
+"""Quadratic programs on the cosines, by an active-set method.
 
-These matrices are often singular, and the answers must be right to rounding error.
 `optax.nnls` and the QP solvers of JAXopt (no longer maintained) are first-order methods
 that slow down as the matrix nears singularity. Optimistix has no inequality
 constraints. An active-set method ends on the exact answer in a few steps per task.
@@ -72,10 +71,8 @@ def nonnegative_qp(matrix: jax.Array, linear: jax.Array) -> jax.Array:
         x = jnp.where(leaving, 0, jnp.maximum(state.x + fractions.min() * move, 0))
         settled = ~leaving.any()
         done = state.settled & settled & ~candidate.any()
-        basis = expel(basis, leaving)
-        return _ActiveSet(
-            x, free & ~leaving, refused, basis, settled, done, state.steps + 1
-        )
+        basis, free = expel(basis, leaving), free & ~leaving
+        return _ActiveSet(x, free, refused, basis, settled, done, state.steps + 1)
 
     start = _ActiveSet(
         x=jnp.zeros_like(linear),

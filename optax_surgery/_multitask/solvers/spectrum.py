@@ -21,9 +21,8 @@ def spectrum(cosines: jax.Array) -> tuple[jax.Array, jax.Array]:
     their number. Cholesky errs entry by entry, and its factor spans half the digits.
     """
     shift = 2**-7 - 2 * jnp.minimum(jnp.linalg.eigvalsh(cosines)[0], 0)
-    factor = jnp.linalg.cholesky(
-        cosines + shift * jnp.eye(len(cosines), dtype=shift.dtype)
-    )
+    shifted = cosines + shift * jnp.eye(len(cosines), dtype=shift.dtype)
+    factor = jnp.linalg.cholesky(shifted)
     vectors, roots, _ = jnp.linalg.svd(factor, full_matrices=False)
     values = roots**2 - shift
     return jnp.where(values > noise_level(cosines), values, 0), vectors

@@ -124,7 +124,6 @@ def overdue(average: AverageGram) -> jax.Array:
 
 
 def _log_norms(gram: Scaled, where: jax.Array) -> jax.Array:
-    squares, scale = (
-        jnp.where(where, x, 1) for x in (jnp.diag(gram.value), gram.scale)
-    )
+    squares = jnp.where(where, jnp.diag(gram.value), 1)
+    scale = jnp.where(where, gram.scale, 1)
     return lax.stop_gradient(jnp.log(squares) / 2 + jnp.log(scale))

@@ -54,9 +54,8 @@ def crmogm(aggregator: Aggregator, *, alpha: arguments.Scalar = 0.9) -> Aggregat
                 f"its state is a {type(state).__name__}. Put chains and other wrappers "
                 "around crmogm instead."
             )
-        return CRMOGMState(
-            state, jnp.zeros_like(weights), jnp.zeros(len(weights), bool)
-        )
+        started = jnp.zeros(len(weights), bool)
+        return CRMOGMState(state, jnp.zeros_like(weights), started)
 
     def smoothed(weigh: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(tasks: Geometry | Call, state: CRMOGMState, *extra: Any) -> Any:

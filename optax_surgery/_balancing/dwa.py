@@ -63,9 +63,8 @@ def dwa(
     def learn(memory: DWAMemory, losses: jax.Array, live: jax.Array) -> DWAMemory:
         total, seen, step = memory.partial_mean, memory.seen, memory.step_in_epoch + 1
         before = memory.step_in_epoch.astype(total.dtype)
-        present = jnp.where(
-            seen, total + losses / period, losses / period * (before + 1)
-        )
+        part = losses / period
+        present = jnp.where(seen, total + part, part * (before + 1))
         mean = jnp.where(live, present, total + divide(total, before))
         ratios = saturate(divide(mean, jnp.maximum(memory.last_mean, 0), otherwise=1))
         ratios, last_mean = optax.tree.where(live | seen, (ratios, mean), memory[:2])

@@ -86,9 +86,8 @@ def famo(
     def learn(
         memory: FAMOMemory, losses: jax.Array, new_losses: jax.Array, live: jax.Array
     ) -> FAMOMemory:
-        (before, was_at_floor), (after, is_at_floor) = map(
-            log_gaps, (losses, new_losses)
-        )
+        before, was_at_floor = log_gaps(losses)
+        after, is_at_floor = log_gaps(new_losses)
         at_floor = live & (was_at_floor | is_at_floor)
         learns = live & ~at_floor
         gradient = jax.grad(lambda x: jnp.sum(softmax(x, learns) * (before - after)))

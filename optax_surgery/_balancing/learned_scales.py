@@ -101,16 +101,12 @@ def _learned(
         memory: ScaleMemory, losses: jax.Array, live: jax.Array
     ) -> ScaleMemory:
         """Takes back the weight that a task gained on a loss that is no longer tiny."""
-        gained = sign * (
-            memory.log_scales - jnp.asarray(start, memory.log_scales.dtype)
-        )
-        weighted = jnp.exp(sign * memory.log_scales) * lax.stop_gradient(losses)
+        log_scales, state = memory
+        gained = sign * (log_scales - jnp.asarray(start, log_scales.dtype))
+        weighted = jnp.exp(sign * log_scales) * lax.stop_gradient(losses)
         restarts = live & (gained > 0) & (weighted > _RESTART)
         excess = jnp.minimum(jnp.log(jnp.where(restarts, weighted, 1)), gained)
-        fresh = memory._replace(
-            log_scales=memory.log_scales - sign * excess,
-            optimizer_state=optax.tree.zeros_like(memory.optimizer_state),
-        )
+        fresh = ScaleMemory(log_scales - sign * excess, optax.tree.zeros_like(state))
         return jax.tree.map(
             lambda new, old: jnp.where(restarts, new, old) if old.ndim else old,
             fresh,
@@ -124,14 +120,10 @@ def _learned(
     def learn(memory: ScaleMemory, losses: jax.Array, live: jax.Array) -> ScaleMemory:
         log_scales, state = deflated(memory, losses, live)
         weighted = jnp.minimum(jnp.exp(sign * log_scales) * losses, _LARGEST)
+        gradient = sign * factor * (weighted - 1)
         # For a loss that isn't positive, a larger weight is always better.
-        log_scales, state = descend(
-            optimizer,
-            log_scales,
-            sign * factor * (weighted - 1),
-            state,
-            live & (losses > 0),
-        )
+        learns = live & (losses > 0)
+        log_scales, state = descend(optimizer, log_scales, gradient, state, learns)
         return ScaleMemory(jnp.clip(log_scales, -60, 60), state)
 
     return balancer(task_set, scalarize, init, learn)

@@ -122,11 +122,9 @@ def loss_budget(
         ceiling = log_multiplier(_CEILING, _free_peak(new, held))
         logs = jnp.where(memory.seen, memory.log_multipliers, start)
         logs = jnp.clip(logs + learning_rate * _push(new), floor, ceiling)
-        return new._replace(
-            log_multipliers=jnp.where(held & live, logs, memory.log_multipliers),
-            steps_at_ceiling=memory.steps_at_ceiling
-            + (held & live & (logs >= ceiling)),
-        )
+        at_ceiling = memory.steps_at_ceiling + (held & live & (logs >= ceiling))
+        logs = jnp.where(held & live, logs, memory.log_multipliers)
+        return new._replace(log_multipliers=logs, steps_at_ceiling=at_ceiling)
 
     check = functools.partial(_check_pairing, budgets, task_set)
     return balancer(task_set, scalarize, init, learn, check=check)

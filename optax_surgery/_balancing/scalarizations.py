@@ -94,9 +94,8 @@ def smooth_tchebycheff(
         top = jnp.max(terms := rates * gaps, where=live, initial=-jnp.inf)
         # Fused with the product, `terms - top` isn't 0 at the top, and may be huge.
         below = jnp.where(terms == top, 0, jnp.minimum(terms - top, 0)) / mu
-        value = jnp.where(
-            live.any(), top + mu * jnp.log(jnp.exp(below).sum(where=live)), 0
-        )
+        soft_top = top + mu * jnp.log(jnp.exp(below).sum(where=live))
+        value = jnp.where(live.any(), soft_top, 0)
         return with_gradient(value, rates * softmax(below, live), losses)
 
     return balancer(task_set, scalarize)

@@ -93,16 +93,14 @@ def graft(
     ) -> tuple[PyTree, GraftState]:
         _check_unstacked(updates, params)
         axes = scan_axes.read(scan_axis, updates if params is None else params)
-        m, m_state = sizer.update(updates, state.magnitude_state, params, **extra_args)
-        d, d_state = pointer.update(
-            updates, state.direction_state, params, **extra_args
-        )
+        m_state, d_state = state.magnitude_state, state.direction_state
+        m, m_state = sizer.update(updates, m_state, params, **extra_args)
+        d, d_state = pointer.update(updates, d_state, params, **extra_args)
         m, d = jax.tree.leaves(m), jax.tree.leaves(d)
         if norm == "global":
             pairs = [vector_norms([m, d], 0)]
         else:
             pairs = [vector_norms([[x], [y]], kept) for x, y, kept in zip(m, d, axes)]
-        m_norms, d_norms = ([pair[i] for pair in pairs] for i in range(2))
         rate = learning_rate(state.step) if callable(learning_rate) else learning_rate
 
         def graft_leaf(i: int, gradient: jax.Array) -> jax.Array:
@@ -119,13 +117,11 @@ def graft(
             return refill(old, buffers.cast_like(new, jax.tree.leaves(old)))
 
         grafted = [graft_leaf(i, x) for i, x in enumerate(jax.tree.leaves(updates))]
-        return refill(updates, grafted), GraftState(
-            optax.safe_increment(state.step),
-            m_state,
-            d_state,
-            record(state.magnitude_norms, m_norms),
-            record(state.direction_norms, d_norms),
-        )
+        m_norms = record(state.magnitude_norms, [x for x, _ in pairs])
+        d_norms = record(state.direction_norms, [x for _, x in pairs])
+        count = optax.safe_increment(state.step)
+        new_state = GraftState(count, m_state, d_state, m_norms, d_norms)
+        return refill(updates, grafted), new_state
 
     return transformation(init, update)
 

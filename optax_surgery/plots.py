@@ -55,12 +55,9 @@ def cosine_matrix(
     Returns:
       `ax`, or else the Axes of a new figure.
     """
-    survey = source if isinstance(source, Survey) else None
-    if survey:
-        task_names = survey.names_as(task_names)
-    record = None
+    survey = record = None
     if isinstance(source, Survey):
-        source = source.cosines
+        survey, source, task_names = source, source.cosines, source.names_as(task_names)
     if not isinstance(source, jax.Array | np.ndarray):
         state = metrics.as_state(source) if isinstance(source, TaskStats) else source
         by_leaf = _field(state, "task_cosines", "a Gram-based aggregator")
@@ -207,9 +204,8 @@ def graft_ratios(opt_state: PyTree, *, ax: Axes | None = None) -> Axes:
     Returns:
       `ax`, or else the Axes of a new figure.
     """
-    norms = (
-        _field(opt_state, f"{x}_norms", "graft") for x in ("magnitude", "direction")
-    )
+    fields = "magnitude_norms", "direction_norms"
+    norms = (_field(opt_state, field, "graft") for field in fields)
     ratios = {
         "/".join((*leaf, *map(str, index))) or "all parameters": float(value)
         for leaf, array in metrics.graft_ratios(*norms).items()
@@ -273,12 +269,8 @@ def _series(
             f"metrics(opt_state) of an optimizer whose state holds {field}."
         )
     several = len({name.place for name in found.values()}) > 1
-    rows = _in_order(
-        {
-            "/".join((*(name.place if several else ()), *name.rest)): columns[key]
-            for key, name in found.items()
-        }
-    )
+    labels = {k: x.place + x.rest if several else x.rest for k, x in found.items()}
+    rows = _in_order({"/".join(label): columns[key] for key, label in labels.items()})
     shapes = set(map(np.shape, rows.values()))
     if len(shapes) > 1 or len(shape := shapes.pop()) != 1 or not shape[0]:
         raise ValueError(
@@ -349,13 +341,9 @@ def _over_time(
         _legend(ax, lines, labels)
     else:
         ax = _rows(ax, labels)
-        rows = np.arange(len(labels))
-        edges = np.append(
-            steps, 2 * steps[-1] - steps[-2] if len(steps) > 1 else steps + 1
-        )
-        mesh = ax.pcolormesh(
-            edges, np.append(rows, len(rows)) - 0.5, values, norm=scale, rasterized=True
-        )
+        end = 2 * steps[-1] - steps[-2] if len(steps) > 1 else steps + 1
+        edges = np.append(steps, end), np.arange(len(labels) + 1) - 0.5
+        mesh = ax.pcolormesh(*edges, values, norm=scale, rasterized=True)
         ax.figure.colorbar(mesh, ax=ax, label=quantity, aspect=40)
         ax.set_facecolor(_BLANK)
         ax.grid(False)

@@ -55,9 +55,8 @@ class Survey:
 
     def names_as(self, task_names: Any) -> list[str]:
         """Other names for the tasks, unless those are its own in another order."""
-        given = name_tasks(
-            self.names if task_names is None else task_names, len(self.names)
-        )
+        wanted = self.names if task_names is None else task_names
+        given = name_tasks(wanted, len(self.names))
         return self.names if set(given) == set(self.names) else given
 
     def __repr__(self) -> str:

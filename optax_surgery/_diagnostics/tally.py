@@ -9,7 +9,6 @@ The errors come from a jackknife: the estimate is made again without each group 
 batches in turn. Groups, in place of single batches, keep the memory bounded.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +28,7 @@ class Estimate(NamedTuple):
     errors: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True)
-class _Sums:
+class _Sums(NamedTuple):
     """Over some batches: of the rows, and of each batch's own products."""
 
     rows: np.ndarray
@@ -39,8 +37,7 @@ class _Sums:
     presence_products: np.ndarray
 
     def plus(self, other: "_Sums", sign: int = 1) -> "_Sums":
-        pairs = zip(vars(self).values(), vars(other).values())
-        return _Sums(*(mine + sign * theirs for mine, theirs in pairs))
+        return _Sums(*(mine + sign * theirs for mine, theirs in zip(self, other)))
 
     def true_products(self) -> np.ndarray:
         pairs = np.outer(self.presence, self.presence) - self.presence_products

@@ -82,11 +82,8 @@ def _weight_flags(node: Any, path: KeyPath, parent: Any) -> list[bool]:
     if jax.tree_util.all_leaves([node]):
         return [_is_weight(node, path, parent)]
     children = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
-    return [
-        flag
-        for key, child in children
-        for flag in _weight_flags(child, path + key, node)
-    ]
+    nested = [_weight_flags(child, path + key, node) for key, child in children]
+    return [flag for flags in nested for flag in flags]
 
 
 def _is_weight(leaf: Any, path: KeyPath, parent: Any) -> bool:
@@ -99,7 +96,5 @@ def _is_weight(leaf: Any, path: KeyPath, parent: Any) -> bool:
     # Equinox calls a norm's scale and an embedding table `weight` too.
     kinds = [kind.__name__ for kind in type(parent).__mro__]
     exempt = any(kind.endswith(("Norm", "Embedding", "PReLU")) for kind in kinds)
-    is_matrix = (
-        words[-1] in ("weight", "weight_ih", "weight_hh") and len(leaf.shape) >= 2
-    )
-    return is_matrix and not exempt
+    is_named = words[-1] in ("weight", "weight_ih", "weight_hh")
+    return is_named and len(leaf.shape) >= 2 and not exempt

@@ -115,7 +115,9 @@ def geometric_mean(num_tasks: NumTasks) -> LossBalancer:
       Chennupati et al., MultiNet++, 2019. https://arxiv.org/abs/1904.08492
     """
     task_set = TaskSet.of(num_tasks)
-    count = task_set.count
+
+    def init() -> GeometricMemory:
+        return GeometricMemory(jnp.zeros(task_set.count, jnp.int32))
 
     def scalarize(_: GeometricMemory, losses: jax.Array, live: jax.Array) -> jax.Array:
         at_floor = losses <= 0
@@ -127,10 +129,5 @@ def geometric_mean(num_tasks: NumTasks) -> LossBalancer:
     def learn(memory: GeometricMemory, losses: jax.Array, _: jax.Array) -> Any:
         return GeometricMemory(memory.steps_at_floor + (losses <= 0).astype(jnp.int32))
 
-    return balancer(
-        task_set,
-        scalarize,
-        lambda: GeometricMemory(jnp.zeros(count, jnp.int32)),
-        learn,
-        check=functools.partial(check_floors, np.zeros(count)),
-    )
+    check = functools.partial(check_floors, np.zeros(task_set.count))
+    return balancer(task_set, scalarize, init, learn, check=check)

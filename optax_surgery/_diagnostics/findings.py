@@ -3,7 +3,7 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -150,10 +150,8 @@ class Survey:
             if kind not in kinds:
                 continue
             listed = _listed(
-                [
-                    f"{self.names[i]} with {self.names[j]} ({self._cosine(i, j)})"
-                    for i, j in kinds[kind]
-                ]
+                f"{self.names[i]} with {self.names[j]} ({self._cosine(i, j)})"
+                for i, j in kinds[kind]
             )
             if kind == "Can't tell":
                 needed = _round_up(max(map(self._batches_to_tell, kinds[kind])))
@@ -207,7 +205,8 @@ def _round_up(count: float) -> int:
     return math.ceil(count / unit) * unit
 
 
-def _listed(items: Sequence[str]) -> str:
+def _listed(phrases: Iterable[str]) -> str:
+    items = list(phrases)
     if len(items) > _MOST_LISTED:
         items = [*items[: _MOST_LISTED - 1], f"{len(items) - _MOST_LISTED + 1} more"]
     *others, last = items

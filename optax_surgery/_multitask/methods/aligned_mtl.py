@@ -116,6 +116,5 @@ def _align(
 def _common_value(sigma: jax.Array, scale_mode: str) -> jax.Array:
     rank = jnp.count_nonzero(sigma)
     if scale_mode == "rmse":
-        square = divide(sigma @ sigma, rank.astype(sigma.dtype), otherwise=1)
-        return jnp.sqrt(square)
+        return jnp.sqrt(divide(sigma @ sigma, rank.astype(sigma.dtype), otherwise=1))
     return sigma[rank - 1 if scale_mode == "min" else rank // 2]

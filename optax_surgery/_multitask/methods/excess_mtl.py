@@ -94,11 +94,9 @@ def _learn(
 
     steps, baseline = state.steps + learns.astype(jnp.int32), state.baseline_risks
     warming = steps <= warmup
-    baseline = jnp.where(
-        learns & warming,
-        baseline + divide(risks - baseline, steps.astype(risks.dtype)),
-        jnp.where(learns & (baseline == 0), risks, baseline),
-    )
+    averaged = baseline + divide(risks - baseline, steps.astype(risks.dtype))
+    started = jnp.where(learns & (baseline == 0), risks, baseline)
+    baseline = jnp.where(learns & warming, averaged, started)
     moves = learns & ~warming
     rate = jnp.asarray(step_size, risks.dtype)
     gains = jnp.where(moves, rate * divide(risks, baseline), 0)

@@ -100,10 +100,9 @@ def _direction(
     secondary = jnp.arange(len(margins)) != row
     bounds = jnp.where(secondary, margins - primary * cosines[row], 0)
     scale = bounds.max()
-    x, slack = active_set.least_distance(
-        jnp.where(jnp.outer(secondary, secondary), cosines, 0),
-        jnp.maximum(divide(bounds, scale), -(eps**-0.25)),
-    )
+    among = jnp.where(jnp.outer(secondary, secondary), cosines, 0)
+    bounds = jnp.maximum(divide(bounds, scale), -(eps**-0.25))
+    x, slack = active_set.least_distance(among, bounds)
     feasible = slack > 16 * eps * (1 + x @ x)
     lengths = jnp.where(feasible, scale * divide(x, slack), 0).at[row].set(primary)
     lengths = divide(lengths, lengths.max())

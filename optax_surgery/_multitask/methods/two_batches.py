@@ -11,18 +11,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_surgery._core import arguments, preferences
+from optax_surgery._core import arguments, numerics, preferences
 from optax_surgery._core.chunks import map_each
 from optax_surgery._core.norms import vector_norms
-from optax_surgery._core.numerics import (
-    as_multiplier,
-    divide,
-    inverse_scale,
-    mean,
-    mean_weights,
-    nan_where,
-    saturate,
-)
+from optax_surgery._core.numerics import as_multiplier, divide, mean_weights, saturate
 from optax_surgery._core.paths import PyTree
 from optax_surgery._core.scaling import Scaled
 from optax_surgery._core.task_record import Record
@@ -161,7 +153,7 @@ def _sdmgrad_steps(
 ) -> _Learned:
     own = jnp.diag(products)
     roots = jnp.sqrt(jnp.where(own > 0, own, 1)) * jnp.sqrt(scales)
-    typical = mean(jnp.where(own > 0, roots, 0), live)
+    typical = numerics.mean(jnp.where(own > 0, roots, 0), live)
     multiplier = lax.stop_gradient(divide(1, jnp.where(typical > 0, typical, 0)))
     matrix = saturate(products * multiplier) * saturate(scales * multiplier)[None, :]
     matrix = jnp.clip(matrix, -_LARGEST_PRODUCT, _LARGEST_PRODUCT)
@@ -196,7 +188,7 @@ def _cross(call: Call, weights: jax.Array) -> Scaled:
         )
     vector = call.other_rows.combine(weights)
     (norm,) = vector_norms([lax.stop_gradient(vector)], 0)
-    multiplier = inverse_scale(jnp.where(norm == 0, 1, norm))
+    multiplier = numerics.inverse_scale(jnp.where(norm == 0, 1, norm))
     products = call.rows.inner([x * as_multiplier(multiplier, x.dtype) for x in vector])
     return Scaled(jnp.where(call.live, products, 0), 1 / multiplier)
 
@@ -215,7 +207,7 @@ def _on_two_batches(
         start = divide(jnp.where(live, old, 0), share, mean_weights(live, old.dtype))
         learned, applied, products = step(call, start.astype(call.rows.dtype))
         finite = jnp.isfinite(products).all()
-        weights = nan_where(~finite, applied)
+        weights = numerics.nan_where(~finite, applied)
         learned = jnp.where(live & finite, share * learned, old)
         return Weights(weights), TwoBatchState(weights, learned)
 

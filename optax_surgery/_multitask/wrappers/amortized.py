@@ -120,12 +120,8 @@ def amortized(
         return vector, AmortizedState(inner_state, *when, average)
 
     def around(rule: Rule) -> Method:
-        return Method(
-            init,
-            functools.partial(step, rule),
-            task_set,
-            on_leaves=lambda leaves: around(rule.on(leaves)),
-        )
+        own_step = functools.partial(step, rule)
+        return Method(init, own_step, task_set, on_leaves=lambda x: around(rule.on(x)))
 
     return around(rule).as_aggregator()
 

@@ -1,8 +1,8 @@
 """Makes the site from pages that also read as plain Markdown in the repository.
 
 The README becomes the home page. The changelog and each example get a page, for the
-manual's links. The names that api.md lists become their docstrings, and a table row that
-starts with such a name links there.
+manual's links. The names that api.md lists become their docstrings, and a table row
+that starts with such a name links there.
 """
 
 import ast

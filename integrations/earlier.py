@@ -1,4 +1,4 @@
-"""A gradient balancer's state as format 2 laid it out, to stand for an earlier run's."""
+"""A gradient balancer's state as format 2 laid it out, to stand for an old run's."""
 
 import collections
 

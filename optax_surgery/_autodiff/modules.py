@@ -12,7 +12,7 @@ import jax
 
 from optax_surgery._core import meshes
 from optax_surgery._core.boxes import is_hijax, is_ref, is_variable, loaded_nnx
-from optax_surgery._core.paths import PyTree
+from optax_surgery._core.paths import PyTree, map_nodes
 
 # Variables and bare arrays by path. A path starts with its object's number in the call.
 Values = dict[tuple[Any, ...], Any]
@@ -145,11 +145,7 @@ class Modules:
 
         for number, i in enumerate(self._places):
             leaves[i] = objects[number]
-        args, kwargs = jax.tree.map(
-            lambda x: objects[x.number] if is_slot(x) else x,
-            (args, kwargs),
-            is_leaf=is_slot,
-        )
+        args, kwargs = map_nodes(lambda x: objects[x.number], is_slot, (args, kwargs))
         result = fun(jax.tree.unflatten(self._structure, leaves), *args, **kwargs)
 
         def is_set(path: tuple[Any, ...], new: Any) -> bool:

@@ -68,10 +68,8 @@ def of_functions(
             multiplier = backs[i].weight_range.multiplier(weights[i])
             weight = (weights[i] * multiplier).astype(losses[i].dtype)
             row = backs[i].ordinary(meshes.place_like(weight, losses[i]))
-            parts = [
-                x * as_multiplier(1 / multiplier, x.dtype)
-                for x in map(widen, jax.tree.leaves(row))
-            ]
+            wide = map(widen, jax.tree.leaves(row))
+            parts = [x * as_multiplier(1 / multiplier, x.dtype) for x in wide]
             return parts if mask is None else [jnp.where(mask[i], x, 0) for x in parts]
 
         return [functools.reduce(jnp.add, parts) for parts in zip(*map(term, tasks))]
@@ -107,9 +105,8 @@ def of_examples(examples: Examples, chunk_size: int | None) -> tuple[Any, Backwa
     # The rows need a second forward pass. These ones make it depend on the first: if
     # XLA may run the two in any order, it copies donated parameters.
     ones = 1 + 0 * jnp.isnan(value[0]).astype(value[0].dtype)
-    terms = functools.partial(
-        mapping.example_grads, examples.scaled_loss, params, [*data, ones], chunk_size
-    )
+    scaled = examples.scaled_loss, params, [*data, ones]
+    terms = functools.partial(mapping.example_grads, *scaled, chunk_size)
     row = functools.partial(mapping.example_grad, examples.loss, params, data)
     return value, dataclasses.replace(
         backward,
@@ -138,10 +135,8 @@ def of_mixed(
     row = functools.partial(by_task.one_row, examples, tasks)
     # Outside `jit`, the loop in `one_row` would be compiled at every call.
     by_row = chunk_size == 1 and arguments.is_tracing()
-    return value, make(
-        terms=later.fixed(rows, saved),
-        row=later.fixed(row, saved, jnp.zeros((), int)) if by_row else None,
-    )
+    one = later.fixed(row, saved, jnp.zeros((), int)) if by_row else None
+    return value, make(terms=later.fixed(rows, saved), row=one)
 
 
 def _forward(

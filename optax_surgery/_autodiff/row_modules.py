@@ -84,9 +84,8 @@ class RowModules:
         drawn = [path for path in self._counts if path in changed]
         changes = {x: jax.tree.map(lambda n: n + 1, modules.values[x]) for x in drawn}
         streams = {*self._counts, *map(_key_of, self._counts)}
-        paths = [
-            x for x in changed if not (x in streams or modules.is_differentiated(x))
-        ]
+        others = (x for x in changed if x not in streams)
+        paths = [x for x in others if not modules.is_differentiated(x)]
 
         def new_values(*arguments: Any) -> list[Any]:
             found = modules.run(fun, *arguments)[1]

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import lax
 
-from optax_surgery._core import arguments, task_record
+from optax_surgery._core import task_record
 from optax_surgery._core.numerics import promoting
 from optax_surgery._core.tasks import TaskSet
 from optax_surgery._rows.reading import read_losses_and_mask
@@ -127,26 +126,9 @@ def descend(
     )
 
 
-def with_gradient(value: jax.Array, weights: jax.Array, losses: jax.Array) -> jax.Array:
-    """`value`, with `weights` as its derivative by the losses."""
-    change = losses - lax.stop_gradient(losses)
-    return lax.stop_gradient(value) + jnp.sum(lax.stop_gradient(weights) * change)
-
-
 def _check_state(state: Any) -> None:
     if not isinstance(state, BalancerState):
         raise TypeError(
             "A loss balancer takes its state from init() first, and then the losses, "
             f"but got a {type(state).__name__} first."
-        )
-
-
-def check_floors(floors: Any, name: str, _: Any, losses: Any, mask: Any) -> None:
-    if any(map(arguments.is_traced, (losses, floors, mask))):
-        return
-    losses, floors = np.asarray(losses), np.asarray(floors, losses.dtype)
-    for task in np.flatnonzero((losses < floors) & np.asarray(mask is None or mask)):
-        raise ValueError(
-            f"{name}[{task}] is {losses[task]}, under its floor of {floors[task]}. "
-            "Add a constant to that loss, or lower famo's min_losses."
         )

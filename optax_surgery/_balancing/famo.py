@@ -7,13 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery._balancing.balancer import (
-    LossBalancer,
-    balancer,
-    check_floors,
-    descend,
-    with_gradient,
-)
+from optax_surgery._balancing.balancer import LossBalancer, balancer, descend
+from optax_surgery._balancing.scalarizations import check_floors, with_gradient
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import divide, softmax
 from optax_surgery._core.tasks import NumTasks, TaskSet
@@ -91,12 +86,10 @@ def famo(
         at_floor = live & (was_at_floor | is_at_floor)
         learns = live & ~at_floor
         gradient = jax.grad(lambda x: jnp.sum(softmax(x, learns) * (before - after)))
-        decayed = gradient(memory.logits) + weight_decay * memory.logits
-        logits, optimizer_state = descend(
-            optimizer, memory.logits, decayed, memory.optimizer_state, learns
-        )
-        steps_at_floor = memory.steps_at_floor + at_floor.astype(jnp.int32)
-        return FAMOMemory(logits, optimizer_state, steps_at_floor)
+        logits, moments, steps_at_floor = memory
+        decayed = gradient(logits) + weight_decay * logits
+        logits, moments = descend(optimizer, logits, decayed, moments, learns)
+        return FAMOMemory(logits, moments, steps_at_floor + at_floor.astype(jnp.int32))
 
     check = functools.partial(check_floors, floors)
     return balancer(

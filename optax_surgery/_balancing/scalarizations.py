@@ -6,13 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from optax_surgery._balancing.balancer import (
-    LossBalancer,
-    balancer,
-    check_floors,
-    with_gradient,
-)
+from optax_surgery._balancing.balancer import LossBalancer, balancer
 from optax_surgery._core import arguments, preferences, prng
 from optax_surgery._core.numerics import divide, softmax
 from optax_surgery._core.tasks import NumTasks, TaskSet
@@ -40,9 +36,7 @@ def random_loss_weights(num_tasks: NumTasks, *, key: prng.Key = 0) -> LossBalanc
     """
     prng.check(key)
 
-    def scalarize(
-        memory: RandomMemory, losses: jax.Array, live: jax.Array
-    ) -> jax.Array:
+    def scalarize(memory: Any, losses: jax.Array, live: jax.Array) -> jax.Array:
         used = prng.advance(memory.key)[1]
         return jnp.sum(prng.softmax_weights(used, live) * losses)
 
@@ -131,3 +125,20 @@ def geometric_mean(num_tasks: NumTasks) -> LossBalancer:
 
     check = functools.partial(check_floors, np.zeros(task_set.count))
     return balancer(task_set, scalarize, init, learn, check=check)
+
+
+def with_gradient(value: jax.Array, weights: jax.Array, losses: jax.Array) -> jax.Array:
+    """`value`, with `weights` as its derivative by the losses."""
+    change = losses - lax.stop_gradient(losses)
+    return lax.stop_gradient(value) + jnp.sum(lax.stop_gradient(weights) * change)
+
+
+def check_floors(floors: Any, name: str, _: Any, losses: Any, mask: Any) -> None:
+    if any(map(arguments.is_traced, (losses, floors, mask))):
+        return
+    losses, floors = np.asarray(losses), np.asarray(floors, losses.dtype)
+    for task in np.flatnonzero((losses < floors) & np.asarray(mask is None or mask)):
+        raise ValueError(
+            f"{name}[{task}] is {losses[task]}, under its floor of {floors[task]}. "
+            "Add a constant to that loss, or lower famo's min_losses."
+        )

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optax_surgery._core.paths import children
+
 Scalar = float | jax.Array
 # A list or an array, or a tree with the losses' names.
 PerTask = Any
@@ -41,11 +43,9 @@ def integer(name: str, value: Any, *, minimum: int = 1, remedy: str = "") -> int
 
 def number(name: str, value: Any, **bounds: float) -> None:
     """Checks for a finite real scalar within the bounds that `_check_range` takes."""
-    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
-    if is_array:
-        valid = value.ndim == 0 and jnp.isdtype(
-            value.dtype, ("integral", "real floating")
-        )
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        is_real = jnp.isdtype(value.dtype, ("integral", "real floating"))
+        valid = is_real and value.ndim == 0
     else:
         valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not valid:
@@ -113,8 +113,7 @@ def task_keys(tasks: Mapping[Any, Any]) -> list[Any]:
             ) from None
         if jax.tree_util.all_leaves([tasks]):  # a mapping that JAX doesn't know
             return keys
-    children = jax.tree.leaves_with_path(tasks, is_leaf=lambda node: node is not tasks)
-    return [path[0].key for path, _ in children]
+    return [path[0].key for path, _ in children(tasks)]
 
 
 def in_task_order(values: Any) -> Any:

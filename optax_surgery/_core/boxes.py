@@ -88,10 +88,8 @@ def boxed_rows(param: Any, rows: jax.Array) -> Any:
 
 def _metadata_of_rows(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """From that of an NNX variable."""
-    return {
-        field: with_row_axis(x) if field in _NNX_FIELDS and x else x
-        for field, x in metadata.items()
-    }
+    named = (field for field in _NNX_FIELDS if metadata.get(field))
+    return {**metadata, **{field: with_row_axis(metadata[field]) for field in named}}
 
 
 def with_row_axis(where: Any) -> Any:

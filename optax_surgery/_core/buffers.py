@@ -29,18 +29,16 @@ def stacked_zeros(
 ) -> PyTree:
     """Zeros of shape `[rows, *param.shape]`, with each row sharded as `params` is."""
 
-    def stack(param: Any) -> jax.Array:
-        zeros = meshes.zeros_like(param, dtype_of(param))
+    def stack(param: Any) -> Any:
+        zeros = meshes.zeros_like(bare := unboxed(param), dtype_of(bare))
         stacked = jnp.broadcast_to(zeros, (rows, *zeros.shape))
-        if arguments.is_traced(zeros) or not isinstance(zeros.sharding, NamedSharding):
-            return stacked
-        return jax.device_put(stacked, with_row_axis(zeros.sharding))
+        if not arguments.is_traced(zeros) and isinstance(zeros.sharding, NamedSharding):
+            stacked = jax.device_put(stacked, with_row_axis(zeros.sharding))
+        return boxed_rows(param, stacked)
 
     if is_empty(params):
         return jnp.zeros(())
-    return jax.tree.map(
-        lambda x: boxed_rows(x, stack(unboxed(x))), params, is_leaf=is_box
-    )
+    return jax.tree.map(stack, params, is_leaf=is_box)
 
 
 def place_like(tree: PyTree, like: PyTree) -> PyTree:

@@ -34,10 +34,7 @@ def size(x: Any, axes: Axes) -> int:
 def spec(x: Any) -> tuple[Axes, ...]:
     """The Explicit mesh axes of each dimension."""
     entries = (*jax.typeof(x).sharding.spec, *[None] * jnp.ndim(x))[: jnp.ndim(x)]
-    return tuple(
-        () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-        for entry in entries
-    )
+    return tuple(tuple(jax.tree.leaves(entry)) for entry in entries)
 
 
 def sharding(x: Any, dimensions: Sequence[Axes] = ()) -> NamedSharding | None:

@@ -38,6 +38,17 @@ def by_name(tree: PyTree) -> dict[tuple[str, ...], Any]:
     return {names(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def children(node: Any) -> list[tuple[KeyPath, Any]]:
+    return jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
+
+
+def map_nodes(fn: Callable[..., Any], is_node: Any, tree: PyTree, *rest: PyTree) -> Any:
+    """`fn` of the outermost such nodes. Other leaves come from the last tree."""
+    return jax.tree.map(
+        lambda *x: fn(*x) if is_node(x[0]) else x[-1], tree, *rest, is_leaf=is_node
+    )
+
+
 def describe(path: KeyPath) -> str:
     return f"leaf {keystr(path)}" if path else "the root leaf"
 

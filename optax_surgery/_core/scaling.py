@@ -106,9 +106,8 @@ def in_range_without_branch(squares: Callable[[jax.Array | None], jax.Array]) ->
     first = squares(None)
     safe = _range(first)
     needed = safe.multipliers(first)
-    grown, shrunk = (
-        squares(jnp.array(x, first.dtype)) for x in (safe.grow, safe.shrink)
-    )
+    grown = squares(jnp.array(safe.grow, first.dtype))
+    shrunk = squares(jnp.array(safe.shrink, first.dtype))
     chosen = jnp.where(needed == 1, first, jnp.where(needed > 1, grown, shrunk))
     return Scaled(chosen, inverse(needed))
 

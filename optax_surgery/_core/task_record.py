@@ -7,7 +7,8 @@ from them, so Orbax and Flax refuse to restore another's checkpoint into it.
 """
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -91,29 +92,18 @@ def is_record(node: Any) -> bool:
     return bool(leaves) and all(map(_holds_names, leaves))
 
 
-def map_records(fn: Callable[[Any], Any], tree: paths.PyTree) -> paths.PyTree:
-    return jax.tree.map(lambda x: fn(x) if is_record(x) else x, tree, is_leaf=is_record)
-
-
 def stamped(tree: paths.PyTree) -> paths.PyTree:
     """With the values of a new record in each one that was built with names."""
 
+    def filled(value: jax.Array, like: Any) -> Any:
+        return buffers.put_like(jnp.broadcast_to(value, like.shape), like)
+
     def stamp(record: Any) -> Any:
         keys = [key for key in record if isinstance(key, Fingerprint)]
-        if not keys:
-            return record
-        fresh = new(keys[0].tasks)
-        return {
-            key: jax.tree.map(
-                lambda x, y=fresh[key]: buffers.put_like(
-                    jnp.broadcast_to(y, x.shape), x
-                ),
-                own,
-            )
-            for key, own in record.items()
-        }
+        fill = {x: partial(filled, y) for k in keys for x, y in new(k.tasks).items()}
+        return {x: jax.tree.map(fill[x], record[x]) for x in record} if keys else record
 
-    return map_records(stamp, tree)
+    return paths.map_nodes(stamp, is_record, tree)
 
 
 def _holds_names(leaf: Any) -> bool:

@@ -115,9 +115,8 @@ class TaskSet:
 
     def option(self, name: str, values: Any, **rules: Any) -> Any:
         """One of the options that `of` was given, as `arguments.per_task` reads it."""
-        return arguments.per_task(
-            name, self.arranged(name, values), self.count, **rules
-        )
+        values = self.arranged(name, values)
+        return arguments.per_task(name, values, self.count, **rules)
 
     def match(self, rows: Self, given: Mapping[str, Any]) -> tuple["TaskSet", Any]:
         """The tasks of a call, and the values `given` beside its rows, in their order.
@@ -156,16 +155,14 @@ class TaskSet:
         """The row of `task`, which is a name or else an index."""
         if self.names and str(task) in self.names:
             return self, self.names.index(str(task))
-        if (
-            isinstance(task, str)
-            or arguments.integer(name, task, minimum=0) >= self.count
-        ):
+        row = -1 if isinstance(task, str) else arguments.integer(name, task, minimum=0)
+        if not 0 <= row < self.count:
             known = list(self.names) if self.names else "the names given as num_tasks"
             raise ValueError(
                 f"{name} must be a row from 0 to {self.count - 1} or one of {known}, "
                 f"got {task!r}."
             )
-        return self.meet(TaskSet(self.count, listed=name)), int(task)  # type: ignore[call-overload]
+        return self.meet(TaskSet(self.count, listed=name)), row
 
 
 def names_of_entries(tree: paths.PyTree) -> list[str]:
@@ -184,18 +181,18 @@ def _read(num_tasks: NumTasks) -> TaskSet:
     if isinstance(num_tasks, Mapping):
         # A value that is no loss, such as a function or a dataset, stands for one.
         tree = arguments.as_tree(num_tasks)
-        tree = jax.tree.map(
-            lambda x: 0 if x is None else x, tree, is_leaf=lambda x: x is None
-        )
-        num_tasks = jax.tree.map(
-            lambda x: x if _are_losses(x) else 0, tree, is_leaf=lambda x: x is not tree
-        )
+        tree = paths.map_nodes(lambda _: 0, lambda x: x is None, tree)
+        num_tasks = paths.map_nodes(_as_losses, lambda x: x is not tree, tree)
     elif arguments.is_scalar(num_tasks) or not _are_losses(num_tasks):
         remedy = " It may also be a list of the tasks' names, or the tree of losses."
         return TaskSet(arguments.integer("num_tasks", num_tasks, remedy=remedy))
     tasks = TaskSet.of_tree("num_tasks", num_tasks)
     arguments.integer("num_tasks", tasks.count)
     return dataclasses.replace(tasks, listed=None)
+
+
+def _as_losses(tree: Any) -> Any:
+    return tree if _are_losses(tree) else 0
 
 
 def _are_losses(tree: Any) -> bool:

@@ -11,7 +11,7 @@ from jax.tree_util import GetAttrKey
 
 from optax_surgery._core import arguments, task_record
 from optax_surgery._core.numerics import divide, nan_where
-from optax_surgery._core.paths import PyTree, bare_leaves, names
+from optax_surgery._core.paths import PyTree, bare_leaves, map_nodes, names
 from optax_surgery._core.task_record import Found
 from optax_surgery._core.tasks import TaskSet, names_of_entries
 from optax_surgery._rows.geometry import TaskStats
@@ -19,7 +19,6 @@ from optax_surgery._rows.geometry import TaskStats
 _COUNTS = ("steps_at_floor", "steps_at_ceiling")
 _TASK_FIELDS = ("task_weights", "task_norms", "task_cosines", *_COUNTS)
 _FIELDS = (*_TASK_FIELDS, "magnitude_norms", "direction_norms")
-
 _LOGGED_FIELDS = (*_TASK_FIELDS, "graft_ratio")
 
 Name = tuple[str, ...]
@@ -79,9 +78,8 @@ def metrics(
     for (owner, field), arrays in fields.items():
         prefix = owner if sum(other == field for _, other in fields) > 1 else ()
         if field in _TASK_FIELDS:
-            entries = _by_task(
-                field, arrays, record_of(owner, records), task_names, summary
-            )
+            record = record_of(owner, records)
+            entries = _by_task(field, arrays, record, task_names, summary)
         elif field == "magnitude_norms":
             entries = _by_layer(graft_ratios(arrays, fields[owner, "direction_norms"]))
         else:
@@ -217,19 +215,17 @@ def _summarize(cosines: Any) -> dict[str, Any]:
     xp: Any = jnp if arguments.is_traced(cosines) else np
     present = xp.diag(cosines) != 0  # a row that isn't finite has NaN there
     pairs = present[:, None] & present[None, :] & ~xp.eye(len(present), dtype=bool)
-    size, count = (
-        xp.maximum(x.sum(), 1).astype(cosines.dtype) for x in (present, pairs)
-    )
+    totals = xp.array([present.sum(), pairs.sum()], cosines.dtype)
+    size, count = xp.maximum(totals, 1)
     values = {
         "mean": cosines.sum(where=pairs) / count,
         "min": cosines.min(where=pairs, initial=1),
         "conflicts": xp.heaviside(-cosines, 0).sum(where=pairs) / count,
         "alignment": 2 * cosines.sum() / size**2 - 1,
     }
-    choose: Any = (
-        nan_where if xp is jnp else lambda undefined, x: np.nan if undefined else x
-    )
-    return {name: choose(~pairs.any(), x) for name, x in values.items()}
+    if xp is jnp:
+        return {name: nan_where(~pairs.any(), x) for name, x in values.items()}
+    return values if pairs.any() else dict.fromkeys(values, np.nan)
 
 
 class _Probe(NamedTuple):
@@ -245,11 +241,7 @@ def as_state(tree: PyTree) -> PyTree:
         tasks = TaskSet(len(stats.norms), getattr(stats, "names", None))
         return _Probe(stats.norms, stats.cosines, task_record.new(tasks))
 
-    return jax.tree.map(
-        lambda x: probe(x) if isinstance(x, TaskStats) else x,
-        tree,
-        is_leaf=lambda x: isinstance(x, TaskStats),
-    )
+    return map_nodes(probe, lambda x: isinstance(x, TaskStats), tree)
 
 
 def _by_layer(ratios: dict[Name, Any]) -> Iterator[Any]:

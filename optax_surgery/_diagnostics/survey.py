@@ -73,7 +73,7 @@ def survey(
     _check_arguments(value_and_grads, batches)
     names: list[str] = []
 
-    def measure(params: PyTree, *batch: Any) -> tuple[jax.Array, ...]:
+    def measure(params: PyTree, *batch: Any) -> list[jax.Array]:
         own, *arrays = _read(value_and_grads(params, *batch), size, task_names)
         if names and own != names:
             raise ValueError(
@@ -81,9 +81,7 @@ def survey(
                 "the same tasks, and mark an absent one by row_counts."
             )
         names[:] = own
-        return tuple(
-            meshes.replicate_leading(meshes.replicate(x), x.ndim) for x in arrays
-        )
+        return [meshes.replicate_leading(meshes.replicate(x), x.ndim) for x in arrays]
 
     compiled: Callable[..., Any] = jax.jit(measure)
     if has_objects(params):  # so that each batch draws its own dropout masks

@@ -44,9 +44,8 @@ def sweep(
     for i, leaf in leaves.items():
         if on_whole and (why := origins.why_whole(leaf, found)):
             on_whole(i, why)
-    hosts = {
-        i: found[x].scan for i, x in leaves.items() if origins.is_layered(x, found)
-    }
+    layered = (i for i, x in leaves.items() if origins.is_layered(x, found))
+    hosts = {i: found[leaves[i]].scan for i in layered}
     whole: dict[Equation | None, list[int]] = {}
     for i in sorted(leaves.keys() - hosts.keys()):
         whole.setdefault(leaves[i].equation, []).append(i)

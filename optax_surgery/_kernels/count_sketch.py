@@ -76,9 +76,8 @@ def _of_array(
         real = _of_array(x.real, starts, seed, shape, size)
         return real + _of_array(x.imag, starts, _mix(~seed), shape, size)
     width, axes = _blocks(shape, size)
-    indices = [
-        start + jnp.arange(n, dtype="uint32") for start, n in zip(starts, x.shape[1:])
-    ]
+    ranges = (jnp.arange(n, dtype="uint32") for n in x.shape[1:])
+    indices = [start + own for start, own in zip(starts, ranges)]
     # With one row nothing is broadcast, and `where` then wants the shardings equal.
     flips = meshes.reshard(_hash(seed, indices) >> 31, meshes.spec(x)[1:], like=x)
     signed = jnp.where(flips[None], -widen(x), widen(x))

@@ -8,8 +8,8 @@ A state's `tasks` field is None in all of these parts. Only the outermost method
 one that a user calls, keeps a record there.
 """
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
@@ -61,7 +61,7 @@ class Rule(NamedTuple):
         return chosen
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Method:
     """An aggregator. A part is None where it has no such thing.
 
@@ -100,7 +100,7 @@ class Method:
             geometry = measure(call.rows.subset(rule.leaves(call)))
             return rule.solve(geometry, state, call.extra_args)
 
-        return dataclasses.replace(
+        return replace(
             cls.from_weights(init, weigh, task_set),
             rule=rule,
             on_leaves=lambda leaves: cls.from_rule(init, rule.on(leaves), task_set),
@@ -113,9 +113,7 @@ class Method:
         code, own = getattr(tx.update, "surgery_method", (None, None))
         # `functools.wraps` copies it to a user's function, which must not be skipped.
         if own and code == getattr(tx.update, "__code__", None):
-            return dataclasses.replace(
-                own, init=lambda x: _with_tasks(tx.init(x), None)
-            )
+            return replace(own, init=lambda x: _with_tasks(tx.init(x), None))
 
         def step(call: Call, state: Any) -> tuple[Vector, Any]:
             extra_args = dict(call.extra_args)
@@ -134,9 +132,8 @@ class Method:
         return tx
 
     def read(self, grads: PyTree, params: PyTree, extra_args: ExtraArgs) -> Call:
-        rows, tasks, counts, extra_args = read(
-            grads, params, extra_args, task_set=self.task_set
-        )
+        reading = read(grads, params, extra_args, task_set=self.task_set)
+        rows, tasks, counts, extra_args = reading
         others = extra_args.get("other_grads") if self.is_paired else None
         if others is not None:
             like = row_like(grads) if params is None else params
@@ -178,7 +175,7 @@ def _with_tasks(state: Any, record: task_record.Record) -> Any:
     return state._replace(tasks=record) if hasattr(state, "tasks") else state
 
 
-def check_no_optimizer(state: Any, wrapper: str, others: str) -> None:
+def refuse_chain(state: Any, wrapper: str) -> None:
     """Refuses the state of anything but one of our aggregators.
 
     Nothing tells a chain that clips from one that ends in `optax.sgd`.
@@ -188,7 +185,7 @@ def check_no_optimizer(state: Any, wrapper: str, others: str) -> None:
     is_ours = type(state).__module__.startswith(__package__)
     if not is_ours or hasattr(state, "microbatch"):
         raise TypeError(
-            f"{wrapper} takes one aggregator, and no chain or optimizer: {others} "
+            f"{wrapper} takes one aggregator, and no chain or optimizer: the heads "
             f"would bypass it, and climb their losses. Put the rest after {wrapper}, "
             "and make a method of your own with weight_by_gram."
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from optax_surgery._core import arguments, buffers, prng
 from optax_surgery._core.boxes import reboxed, unboxed
-from optax_surgery._core.paths import PyTree
+from optax_surgery._core.paths import PyTree, map_nodes
 from optax_surgery._ordering.pairs import check_divisible
 from optax_surgery._ordering.reshuffle import ReshuffleMemory
 from optax_surgery._ordering.state import OrderingState, shuffled, sorted_by_marks
@@ -55,11 +55,7 @@ def next_epoch(opt_state: PyTree) -> PyTree:
       `opt_state`, with the next epoch's order in place of this one's.
     """
     leaves = jax.tree.leaves(_advance(_find(opt_state)))
-    return jax.tree.map(
-        lambda node: reboxed(node, leaves) if _is_ordering(node) else node,
-        opt_state,
-        is_leaf=_is_ordering,
-    )
+    return map_nodes(lambda node: reboxed(node, leaves), _is_ordering, opt_state)
 
 
 def _is_ordering(node: Any) -> bool:

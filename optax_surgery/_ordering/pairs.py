@@ -11,6 +11,7 @@ from optax_surgery._core import arguments, buffers, prng
 from optax_surgery._core.paths import PyTree, Vector, refill
 from optax_surgery._ordering import lift
 from optax_surgery._ordering.balance import balance
+from optax_surgery._ordering.lift import ordering
 from optax_surgery._ordering.state import OrderingState, as_marks, record
 from optax_surgery._rows.colocated import Colocated
 from optax_surgery._rows.stored import StoredRows
@@ -66,9 +67,7 @@ def pair_grab(
         return PairMemory(zeros(params), zeros(params), jnp.zeros((), bool))
 
     shape = (lift.example_count(num_examples),)
-    return lift.ordering(
-        shape, key, initial_order, init_memory, _pair_step, sketch_size
-    )
+    return ordering(shape, key, initial_order, init_memory, _pair_step, sketch_size)
 
 
 def cd_grab(
@@ -109,7 +108,7 @@ def cd_grab(
         return CoordinatedMemory(buffers.zero_sums(params))
 
     shape = (workers, count // workers)
-    return lift.ordering(
+    return ordering(
         shape, key, initial_order, init_memory, _coordinated_step, sketch_size
     )
 
@@ -187,7 +186,6 @@ def _pair_step(rows: StoredRows, state: OrderingState) -> Any:
 
     is_odd, before = (count - used) % 2 == 1, (unpaired, memory.unpaired_is_finite)
     unpaired, is_finite = lax.cond(is_odd, hold, lambda x: x, before)
-    memory = PairMemory(
-        refill(memory.signed_sum, total), refill(memory.unpaired, unpaired), is_finite
-    )
+    sums = refill(memory.signed_sum, total), refill(memory.unpaired, unpaired)
+    memory = PairMemory(*sums, is_finite)
     return rows.mean(), record(state, as_marks(signs), count[None], memory)

@@ -79,13 +79,10 @@ def record(
     offsets = jnp.arange(marks.shape[1])[None, :]
     places = jnp.where(offsets < counts[:, None], starts[:, None] + offsets, length)
     table = table.at[jnp.arange(workers)[:, None], places].set(marks, mode="drop")
-    return OrderingState(
-        state.order,
-        table.reshape(state.marks.shape),
-        state.position + counts.sum(dtype=jnp.int32),
-        state.overrun | jnp.any(starts + counts > length),
-        memory,
-    )
+    position = state.position + counts.sum(dtype=jnp.int32)
+    overrun = state.overrun | jnp.any(starts + counts > length)
+    marks = table.reshape(state.marks.shape)
+    return OrderingState(state.order, marks, position, overrun, memory)
 
 
 @jax.jit
@@ -95,16 +92,14 @@ def sorted_by_marks(order: jax.Array, marks: jax.Array) -> jax.Array:
         return jax.vmap(sorted_by_marks)(order, marks)
     front, back = marks == FRONT, marks == BACK
     middle = ~front & ~back
-    in_front, in_middle, in_back = (
-        jnp.cumsum(group, dtype=jnp.int32) - 1 for group in (front, middle, back)
-    )
+    ranks = (jnp.cumsum(x, dtype=jnp.int32) - 1 for x in (front, middle, back))
+    in_front, in_middle, in_back = ranks
     # With no back, examples that were never reached would stay last for ever.
     stuck = ~back.any() & (marks[-1] == UNSEEN)
     cut = jnp.where(stuck, front.sum() // 2, front.sum())
     in_front += jnp.where(in_front >= cut, middle.sum(), 0).astype(jnp.int32)
-    places = jnp.select(
-        [front, back], [in_front, len(order) - 1 - in_back], cut + in_middle
-    )
+    from_end = len(order) - 1 - in_back
+    places = jnp.select([front, back], [in_front, from_end], cut + in_middle)
     return jnp.zeros_like(order).at[places].set(order, unique_indices=True)
 
 

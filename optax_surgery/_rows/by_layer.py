@@ -16,8 +16,8 @@ from optax_surgery._core import meshes, scan_axes
 from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._core.scaling import Scaled, sum_grams
 from optax_surgery._kernels import tiles
+from optax_surgery._rows.colocated import Leaf
 from optax_surgery._rows.dense import Dense
-from optax_surgery._rows.leaf import Leaf
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import Piece, Reduced, StoredRows
 

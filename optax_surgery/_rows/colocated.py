@@ -3,9 +3,9 @@
 Only then can one row be multiplied by another, or taken from it, with no exchange.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -15,20 +15,21 @@ from jax import lax
 from optax_surgery._core import meshes, numerics
 from optax_surgery._core.paths import Vector
 from optax_surgery._core.scaling import Scaled, in_range
-from optax_surgery._rows.dense import AllToAll
+from optax_surgery._rows.dense import AllToAll, Dense
 from optax_surgery._rows.factored import cancellation
-from optax_surgery._rows.leaf import Leaf
+from optax_surgery._rows.factored.leaf import Factored
+
+# A leaf that is held in memory. Both kinds have the methods that `Dense` documents.
+Leaf = Dense | Factored
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["leaves"], meta_fields=["exchanges"]
-)
-@dataclasses.dataclass(frozen=True)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Colocated:
     """Vectors going in and coming out are divided as a row is: see `shard`."""
 
     leaves: list[Leaf]
-    exchanges: tuple[AllToAll | None, ...]
+    exchanges: tuple[AllToAll | None, ...] = field(metadata={"static": True})
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -98,7 +99,7 @@ class Colocated:
         return self._map(lambda leaf, part: leaf.minus_vector(part), vector)
 
     def _map(self, fn: Callable[..., Leaf], *others: Sequence[Any]) -> Self:
-        return dataclasses.replace(self, leaves=list(map(fn, self.leaves, *others)))
+        return replace(self, leaves=list(map(fn, self.leaves, *others)))
 
 
 def sum_products(

@@ -105,7 +105,6 @@ def from_gram(scaled: Scaled, live: jax.Array) -> Geometry:
     log_scale = jnp.log(largest) - jnp.log(shrink)
 
     reported = nan_where(broken[:, None] | broken[None, :], cosines)
-    stats = TaskStats(
-        nan_where(broken, lengths * scale), meshes.replicate_leading(reported, 2, gram)
-    )
+    reported = meshes.replicate_leading(reported, 2, gram)
+    stats = TaskStats(nan_where(broken, lengths * scale), reported)
     return Geometry(norms, cosines, stats, log_scale, live, broken)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optax_surgery._core.paths import PyTree, is_fp8
+from optax_surgery._core.paths import PyTree, is_fp8, map_nodes
 from optax_surgery._core.tasks import TaskSet
 from optax_surgery._rows import carried_counts
 from optax_surgery._rows.factored.leaf import Factored
@@ -144,6 +144,4 @@ def without_scales(grads: PyTree) -> PyTree:
     def cleared(x: Named) -> Named:
         return Named(x.rows, x.counts, x.label._replace(is_beside_scales=False))
 
-    return jax.tree.map(
-        lambda x: cleared(x) if isinstance(x, Named) else x, grads, is_leaf=is_leaf
-    )
+    return map_nodes(cleared, lambda x: isinstance(x, Named), grads)

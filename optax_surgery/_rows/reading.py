@@ -15,11 +15,11 @@ from optax_surgery._core.numerics import nan_where, widen
 from optax_surgery._core.paths import PyTree, bare_leaves, describe, names
 from optax_surgery._core.tasks import TaskSet, per_task_arguments
 from optax_surgery._rows import carried_counts, named
+from optax_surgery._rows.colocated import Leaf
 from optax_surgery._rows.dense import Dense
 from optax_surgery._rows.factored.leaf import Factored
 from optax_surgery._rows.lazy.leaf import Backward, Lazy, is_lazy
 from optax_surgery._rows.lazy.rows import LazyRows
-from optax_surgery._rows.leaf import Leaf
 from optax_surgery._rows.reordered import Reordered
 from optax_surgery._rows.rows import Rows
 from optax_surgery._rows.stored import StoredRows
@@ -76,9 +76,8 @@ def read(
     leaves = [_read_leaf(path, named.held(value)) for path, value in entries]
     _check_no_losses(entries, params)
     backward = _common_backward(paths, leaves) if is_lazy(grads) else None
-    varying = [
-        meshes.varying(*jax.tree.leaves(x.param if backward else x)) for x in leaves
-    ]
+    held = [x.param for x in leaves] if backward else leaves
+    varying = [meshes.varying(*jax.tree.leaves(x)) for x in held]
     row_axes: meshes.Axes = ()
     num_tasks = task_set.count if task_set else None
     if params is not None:
@@ -114,12 +113,9 @@ def read(
         rows = LazyRows(backward, [x.index for x in leaves], None, count, row_axes)
     if places is not None:
         rows = Reordered(rows, places)
-    return Reading(
-        rows.masked(read_mask(given, count, row_axes)),
-        tasks,
-        read_counts(given, count, row_axes),
-        {name: given.get(name, x) for name, x in extra_args.items()},
-    )
+    rows = rows.masked(read_mask(given, count, row_axes))
+    extra_args = {name: given.get(name, x) for name, x in extra_args.items()}
+    return Reading(rows, tasks, read_counts(given, count, row_axes), extra_args)
 
 
 def _check_no_losses(entries: list[tuple[KeyPath, Any]], params: PyTree) -> None:
@@ -235,9 +231,8 @@ def _row_axes_without_params(
     doubtful = axes
     if backward:
         axes = [x for x in axes if x in backward.loss_axes]
-        doubtful = [
-            x for x in axes if any(x in backward.param_axes[y.index] for y in leaves)
-        ]
+        of_params = {x for leaf in leaves for x in backward.param_axes[leaf.index]}
+        doubtful = [x for x in axes if x in of_params]
     if unknown := tuple(x for x in doubtful if lax.axis_size(x) > 1):
         problem = (
             f"In shard_map, every leaf of the gradients varies over {unknown}, and "
@@ -322,9 +317,7 @@ def read_losses_and_mask(
     """The tasks, which are live, and each of the `given` losses as a vector."""
     (name, losses), *_ = given.items()
     own = TaskSet.of_tree(name, losses)
-    others = {
-        k: x for k, x in (given | {"row_mask": row_mask}).items() if x is not None
-    }
+    others = given if row_mask is None else given | {"row_mask": row_mask}
     tasks, arranged = task_set.match(own, others)
     vectors = [widen(arguments.losses(x, arranged.get(x), tasks.count)) for x in given]
     mask = read_mask(arranged, tasks.count)

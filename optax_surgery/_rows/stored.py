@@ -14,9 +14,8 @@ from optax_surgery._core.numerics import mean_weights
 from optax_surgery._core.paths import PyTree, Vector
 from optax_surgery._core.scaling import Scaled, inverse, unscaled
 from optax_surgery._kernels.contraction import reduce_rows
-from optax_surgery._rows.colocated import Colocated, sum_over_leaves, sum_products
+from optax_surgery._rows.colocated import Colocated, Leaf, sum_over_leaves, sum_products
 from optax_surgery._rows.dense import Dense
-from optax_surgery._rows.leaf import Leaf
 
 
 class Piece(NamedTuple):

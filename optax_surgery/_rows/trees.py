@@ -26,10 +26,8 @@ def as_update(vector: Sequence[jax.Array], grads: PyTree, params: PyTree) -> PyT
                 f"The wrapped transformation turned gradients of shape {leaf.shape} "
                 f"into an update of shape {part.shape}. Start it with an aggregator."
             )
-    vector = [
-        part.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
-        for part, leaf in zip(vector, leaves)
-    ]
+    dtypes = (jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves)
+    vector = [part.astype(dtype) for part, dtype in zip(vector, dtypes)]
     if params is not None:
         _check_scales(leaves[0], grads)
         vector = [

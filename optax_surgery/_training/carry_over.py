@@ -9,6 +9,7 @@ import numpy as np
 from optax_surgery._core import buffers, paths, task_record
 from optax_surgery._core.boxes import unboxed
 from optax_surgery._core.mixture_weights import LEAST_LOG
+from optax_surgery._core.numerics import divide
 from optax_surgery._core.paths import PyTree, refill
 
 Name = tuple[str, ...]
@@ -28,7 +29,8 @@ _FROM_ZERO = {
 # These keep their total, as do `task_weights` that start with one.
 _MIXTURE = {f"{x}_task_weights" for x in ("mean", "recent", "earlier")}
 _SHARES = {"learned_weights", *_MIXTURE}
-_OURS = {*_FROM_ZERO, *_SHARES, "factors", "ratios", "log_scales", "log_weights"}
+_STARTS: dict[Any, int] = dict.fromkeys(_FROM_ZERO, 0) | {"factors": 1, "ratios": 1}
+_OURS = {*_STARTS, *_SHARES, "log_scales", "log_weights"}
 # What `doge` holds for its target, which may have changed.
 _LEFT_OUT: dict[Any, float] = {"log_weights": LEAST_LOG, **dict.fromkeys(_MIXTURE, 0)}
 _HOLDERS = {"inner_state", "memory", "average", "optimizer_state"}
@@ -66,7 +68,7 @@ def carry_over(old_state: PyTree, new_state: PyTree) -> PyTree:
         )
     sources = {owner: _sources(before[owner], after[owner]) for owner in after}
     old, new = (paths.by_name(unboxed(x)) for x in (old_state, new_state))
-    is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in old.values())
+    is_abstract = any(map(_is_abstract, old.values()))
 
     def carry(name: Name, fresh: Any) -> Any:
         owner, field = _locate(name, after, new)
@@ -89,15 +91,8 @@ def carry_over(old_state: PyTree, new_state: PyTree) -> PyTree:
             return old[name]
         is_balancer = field == "task_weights" and (*owner, "average", "gram") in new
         is_share = field in _SHARES or (is_balancer and name == (*owner, field))
-        start = (
-            1 if field in ("factors", "ratios") else 0 if field in _FROM_ZERO else None
-        )
-        if (
-            isinstance(fresh, jax.ShapeDtypeStruct)
-            and start is not None
-            and not is_share
-        ):
-            fresh = jnp.full(fresh.shape, start, fresh.dtype)
+        if _is_abstract(fresh) and field in _STARTS and not is_share:
+            fresh = jnp.full(fresh.shape, _STARTS[field], fresh.dtype)
         moved = _moved(old[name], _concrete(name, fresh), axes, sources[owner])
         if (mark := _LEFT_OUT.get(field)) is not None:
             moved = jnp.where((moved == mark) | (fresh == mark), fresh, moved)
@@ -107,8 +102,12 @@ def carry_over(old_state: PyTree, new_state: PyTree) -> PyTree:
     return task_record.stamped(refill(new_state, leaves))
 
 
+def _is_abstract(x: Any) -> bool:
+    return isinstance(x, jax.ShapeDtypeStruct)
+
+
 def _concrete(name: Name, fresh: Any) -> Any:
-    if isinstance(fresh, jax.ShapeDtypeStruct):
+    if _is_abstract(fresh):
         raise TypeError(
             f"new_state is abstract, but only init knows how {'/'.join(name)} starts. "
             "Call init and carry_over together, under jax.jit."
@@ -164,6 +163,4 @@ def _moved(old: Any, fresh: Any, axes: list[int], sources: np.ndarray) -> jax.Ar
 
 def _with_total_of(fresh: jax.Array, moved: jax.Array) -> jax.Array:
     total, wanted = (jnp.abs(x).sum(-1, keepdims=True) for x in (moved, fresh))
-    return jnp.where(
-        total > 0, moved * (wanted / jnp.where(total > 0, total, 1)), fresh
-    )
+    return divide(moved * wanted, total, otherwise=fresh)

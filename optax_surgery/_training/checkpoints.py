@@ -1,5 +1,6 @@
 """Opens a checkpoint of any format."""
 
+import functools
 import io
 import pickle
 from collections.abc import Callable, Iterator
@@ -9,7 +10,8 @@ import jax
 import numpy as np
 
 from optax_surgery._core import buffers, paths, task_record
-from optax_surgery._core.paths import PyTree, refill
+from optax_surgery._core.paths import PyTree, map_nodes, refill
+from optax_surgery._core.task_record import is_record
 from optax_surgery._training import formats
 
 # What Orbax, Flax and pickle raise for a tree of another layout.
@@ -66,7 +68,7 @@ def _attempts(target: PyTree) -> Iterator[tuple[str, PyTree, Any]]:
     yield "format 3", target, _checked
     # Before the older ones, in which a reader that skips keys would miss the names.
     if any(x.built_for for x in task_record.find(target).values()):
-        unmarked = task_record.map_records(lambda x: {"names": x["names"]}, target)
+        unmarked = map_nodes(lambda x: {"names": x["names"]}, is_record, target)
         yield "format 3 of any tasks", unmarked, _checked
     for layout in formats.layouts(target):
         yield "format 1 or 2", layout, _from_older
@@ -114,9 +116,8 @@ def _checked(target: PyTree, state: PyTree) -> PyTree:
 
 
 def _from_older(target: PyTree, old: PyTree) -> PyTree:
-    blank = task_record.map_records(
-        lambda x: jax.tree.map(lambda y: np.zeros(y.shape, y.dtype), x), target
-    )
+    zeros = functools.partial(jax.tree.map, lambda x: np.zeros(x.shape, x.dtype))
+    blank = map_nodes(zeros, is_record, target)
     return _checked(target, formats.upgraded(blank, old))
 
 

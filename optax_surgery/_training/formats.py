@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core.boxes import is_box, is_variable, unboxed
-from optax_surgery._core.paths import PyTree, refill
+from optax_surgery._core.paths import PyTree, children, map_nodes, refill
 from optax_surgery._core.task_record import is_record
 from optax_surgery._multitask.wrappers.average_gram import FAINT
 
@@ -53,26 +53,21 @@ def _from_running_mean(mean: jax.Array) -> Fields:
 
 
 class _Change(NamedTuple):
-    """The field `old`, which stood where the first of `new` does, gave them all."""
+    """In a state with `mark`, the field `old` stood where the first of `new` does."""
 
+    mark: str
     old: str
     new: tuple[str, ...]
     convert: Callable[[jax.Array], Fields]
     dtype: str | None = None
 
 
-_AMORTIZED = ("calls", "measures_next", "is_confirming")
-# By the fields that tell each kind of state.
-_CHANGES = {
-    _AMORTIZED: [_Change("phase", _AMORTIZED, _from_phase)],
-    ("gram", "missed"): [_Change("presence", ("presence", "missed"), _from_presence)],
-    ("microbatch", "row_totals"): [
-        _Change("row_counts", ("row_totals",), _from_row_counts, "int32")
-    ],
-    ("partial_mean", "step_in_epoch"): [
-        _Change("running_mean", ("partial_mean", "seen"), _from_running_mean)
-    ],
-}
+_CHANGES = [
+    _Change("calls", "phase", ("calls", "measures_next", "is_confirming"), _from_phase),
+    _Change("gram", "presence", ("presence", "missed"), _from_presence),
+    _Change("microbatch", "row_counts", ("row_totals",), _from_row_counts, "int32"),
+    _Change("seen", "running_mean", ("partial_mean", "seen"), _from_running_mean),
+]
 
 
 def layouts(target: PyTree) -> Iterator[PyTree]:
@@ -87,9 +82,7 @@ def _with_fewer_boxes(stacked: PyTree) -> list[PyTree]:
     """Which boxes were saved went by the release, its options and the kind of file."""
 
     def keeping(is_kept: Callable[[Any], bool]) -> PyTree:
-        return jax.tree.map(
-            lambda x: x if is_kept(x) else unboxed(x), stacked, is_leaf=is_box
-        )
+        return map_nodes(lambda x: x if is_kept(x) else unboxed(x), is_box, stacked)
 
     def is_partitioned(box: Any) -> bool:
         return "Partitioned" in (kind.__name__ for kind in type(box).__mro__)
@@ -106,20 +99,15 @@ def _older(tree: PyTree, box: Callable[[PyTree], PyTree]) -> PyTree:
             for name, x in _fields(state).items()
             if name != "tasks"
         }
-        for old, new, _, dtype in _changes(fields):
-            first = jax.tree.map(lambda x, to=dtype: _typed(x, to), fields[new[0]])
-            fields = {
-                old if name == new[0] else name: first if name == new[0] else x
-                for name, x in fields.items()
-                if name not in new[1:]
-            }
+        for _, old, (first, *added), _, dtype in _changes(fields):
+            fields[first] = jax.tree.map(functools.partial(_cast, dtype), fields[first])
+            kept = (x for x in fields if x not in added)
+            fields = {old if x == first else x: fields[x] for x in kept}
         if isinstance(state, Mapping):
             return type(state)(fields)  # type: ignore[call-arg]
         return collections.namedtuple(type(state).__name__, fields)(**fields)
 
-    return jax.tree.map(
-        lambda x: convert(x) if _is_state(x) else x, tree, is_leaf=_is_state
-    )
+    return map_nodes(convert, _is_state, tree)
 
 
 def upgraded(target: PyTree, old: PyTree) -> PyTree:
@@ -128,39 +116,28 @@ def upgraded(target: PyTree, old: PyTree) -> PyTree:
     def convert(state: Any, saved: Any) -> Any:
         fields, before = _fields(state), _fields(saved)
         for change in _changes(fields):
-            results = [
-                change.convert(x) for x in jax.tree.leaves(before.pop(change.old))
-            ]
+            results = list(map(change.convert, jax.tree.leaves(before.pop(change.old))))
             for name in change.new:
                 pairs = zip(results, jax.tree.leaves(fields[name]))
                 arrays = [x[name].astype(like.dtype) for x, like in pairs]
                 fields[name] = refill(fields[name], arrays)
         for name, x in before.items():
-            own = fields[name]
-            is_stacked = name in _STACKED
-            fields[name] = (
-                refill(own, jax.tree.leaves(x)) if is_stacked else upgraded(own, x)
-            )
+            if name in _STACKED:
+                fields[name] = refill(fields[name], jax.tree.leaves(x))
+            else:
+                fields[name] = upgraded(fields[name], x)
         is_mapping = isinstance(state, Mapping)
         return type(state)(fields) if is_mapping else type(state)(**fields)
 
-    return jax.tree.map(
-        lambda x, y: convert(x, y) if _is_state(x) else y,
-        target,
-        old,
-        is_leaf=_is_state,
-    )
+    return map_nodes(convert, _is_state, target, old)
 
 
 def _fields(node: Any) -> Fields:
-    children = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
-    return {getattr(key, "name", None) or key.key: x for (key,), x in children}
+    return {getattr(key, "name", None) or key.key: x for (key,), x in children(node)}
 
 
 def _changes(fields: Any) -> list[_Change]:
-    return [
-        x for marks, own in _CHANGES.items() if set(marks) <= {*fields} for x in own
-    ]
+    return [x for x in _CHANGES if {x.mark, *x.new} <= {*fields}]
 
 
 def _is_state(node: Any) -> bool:
@@ -175,7 +152,7 @@ def _is_state(node: Any) -> bool:
     return has_record or _STACKED[1] in fields or bool(_changes(fields))
 
 
-def _typed(x: Any, dtype: str | None) -> Any:
+def _cast(dtype: str | None, x: Any) -> Any:
     if isinstance(x, jax.ShapeDtypeStruct):
         return x.update(dtype=dtype or x.dtype)
     return x.astype(dtype) if dtype else x

@@ -1,10 +1,10 @@
 """A step of Flax's `TrainState` that passes extra arguments on."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import per_row
@@ -32,9 +32,7 @@ def apply_gradients(train_state: Any, grads: PyTree, **extra_args: Any) -> Any:
             "An nnx.Optimizer takes extra arguments in its own update method."
         )
     tx = arguments.transformation("train_state.tx", train_state.tx)
-    bound = optax.GradientTransformationExtraArgs(
-        tx.init, lambda *args: tx.update(*args, **extra_args)
-    )
+    bound = tx._replace(update=functools.partial(tx.update, **extra_args))
     if is_fp8(grads):
         old = train_state.params[FP8]
         rest = {x: named.without_scales(grads[x]) for x in grads if x != FP8}

@@ -10,7 +10,7 @@ from jax.tree_util import KeyPath
 from optax_surgery._core import arguments, buffers
 from optax_surgery._core.boxes import unboxed, without_hijax
 from optax_surgery._core.numerics import promoting, widen
-from optax_surgery._core.paths import PyTree, names, refill
+from optax_surgery._core.paths import PyTree, children, names, refill
 from optax_surgery._rows.reading import read_rows
 from optax_surgery._rows.trees import as_update, refill_grads
 
@@ -81,8 +81,7 @@ def weight_mask(params: PyTree) -> PyTree:
 def _weight_flags(node: Any, path: KeyPath, parent: Any) -> list[bool]:
     if jax.tree_util.all_leaves([node]):
         return [_is_weight(node, path, parent)]
-    children = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
-    nested = [_weight_flags(child, path + key, node) for key, child in children]
+    nested = [_weight_flags(child, path + key, node) for key, child in children(node)]
     return [flag for flags in nested for flag in flags]
 
 

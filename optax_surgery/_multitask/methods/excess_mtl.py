@@ -85,9 +85,8 @@ def _learn(
     old_roots = jax.tree.leaves(state.root_sum_squares)
     sizes = buffers.cast_like(sizes, old_roots)
     roots = list(map(jnp.hypot, old_roots, sizes))
-    risks: Any = sum(
-        sum_within_rows(size * divide(size, root)) for size, root in zip(sizes, roots)
-    )
+    terms = (size * divide(size, root) for size, root in zip(sizes, roots))
+    risks: Any = sum(map(sum_within_rows, terms))
     finite = jnp.all(jnp.isfinite(risks) | ~rows.live)
     # A zero row would fall behind the others, and never catch up.
     learns = rows.live & finite & (risks > 0)

@@ -106,10 +106,8 @@ def _fresh(path: Any, x: Any) -> jax.Array:
 
 
 def _if_finite(new: PyTree, old: PyTree) -> PyTree:
-    got, expected = (
-        (jax.tree.structure(x), list(map(jnp.shape, jax.tree.leaves(x))))
-        for x in (new, old)
-    )
+    flat = (jax.tree.flatten(x) for x in (new, old))
+    got, expected = ((form, list(map(jnp.shape, leaves))) for leaves, form in flat)
     if got != expected:
         raise ValueError(
             "fn must return a memory with the structure and shapes of init's, "

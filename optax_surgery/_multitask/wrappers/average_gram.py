@@ -82,10 +82,8 @@ def scaled(average: AverageGram) -> Scaled:
 
 
 def empty(count: int, dtype: jnp.dtype) -> AverageGram:
-    gram, presence = jnp.zeros((count, count), dtype), jnp.zeros(count, dtype)
-    return AverageGram(
-        gram, jnp.ones(count, dtype), presence, jnp.zeros(count, "int32")
-    )
+    gram, missed = jnp.zeros((count, count), dtype), jnp.zeros(count, "int32")
+    return AverageGram(gram, jnp.ones(count, dtype), jnp.zeros(count, dtype), missed)
 
 
 @jax.jit

@@ -88,11 +88,9 @@ def _smooth(
     blend = saturate(alpha * past + (1 - alpha) * fresh)
     weights = jnp.where(live, jnp.where(state.started, blend, fresh), 0)
     learns = live & jnp.isfinite(fresh).all()
-    return weights, CRMOGMState(
-        inner_state._replace(task_weights=weights),
-        jnp.where(learns, weights, past),
-        state.started | learns,
-    )
+    kept, started = jnp.where(learns, weights, past), state.started | learns
+    logged = inner_state._replace(task_weights=weights)
+    return weights, CRMOGMState(logged, kept, started)
 
 
 def _without_outvoted(weights: jax.Array, inner_state: Any, live: jax.Array) -> Weights:

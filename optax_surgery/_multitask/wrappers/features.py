@@ -13,7 +13,7 @@ from optax_surgery._autodiff import binding, differentiation, mapping
 from optax_surgery._core import arguments, buffers
 from optax_surgery._core.paths import PyTree
 from optax_surgery._core.tasks import TaskSet, per_task_arguments
-from optax_surgery._multitask.method import Aggregator, Method, check_no_optimizer
+from optax_surgery._multitask.method import Aggregator, Method, refuse_chain
 from optax_surgery._rows.named import labelled
 from optax_surgery._rows.reading import read_mask
 
@@ -85,7 +85,7 @@ def feature_surgery(
         # Zeros, since the state may be shaped and sharded like the features.
         floats = jax.eval_shape(lambda: run_trunk(first, call.params)[0])
         state = inner.init(buffers.zeros_like(floats))
-        check_no_optimizer(state, "feature_surgery", "the heads")
+        refuse_chain(state, "feature_surgery")
         return state
 
     def value_and_grad(
@@ -93,19 +93,16 @@ def feature_surgery(
     ) -> Any:
         call = binding.Call(params, args, {}, has_aux)
         first = call.bind(trunk, "trunk")
-        rest = call.in_turn(
-            functions, call.look_ahead(first), name="heads", check=binding.float_zeros
-        )
+        ahead = call.look_ahead(first)
+        rest = call.in_turn(functions, ahead, name="heads", check=binding.float_zeros)
         params = differentiation.vary_with_losses(
             call.params, lambda p: rest[0](p, first(p)[0])
         )
-        floats, trunk_back, (features, of_trunk) = jax.vjp(
-            functools.partial(run_trunk, first), params, has_aux=True
-        )
+        forward = functools.partial(run_trunk, first)
+        floats, back, (features, of_trunk) = jax.vjp(forward, params, has_aux=True)
         each = (functools.partial(run_head, head, features) for head in rest)
-        values, pullbacks, of_heads = zip(
-            *(jax.vjp(head, params, floats, has_aux=True) for head in each)
-        )
+        passes = [jax.vjp(head, params, floats, has_aux=True) for head in each]
+        values, pullbacks, of_heads = zip(*passes)
         losses = differentiation.refill_functions(heads, values)
         tasks, extra_args = _in_order_of(losses, Method.of(inner).task_set, extra_args)
         mask = read_mask(extra_args, tasks.count)
@@ -116,7 +113,7 @@ def feature_surgery(
             direct, stacked = _pull_apart(pullbacks, values, live)
         stacked = labelled(stacked, tasks)
         resolved, state = inner.update(stacked, state, floats, **extra_args)
-        grads = jax.tree.map(operator.add, trunk_back(resolved)[0], direct)
+        grads = jax.tree.map(operator.add, back(resolved)[0], direct)
         trunk_aux, *heads_aux = map(call.settle, [of_trunk, *of_heads])
         aux = trunk_aux, differentiation.refill_functions(heads, heads_aux)
         return ((losses, aux) if has_aux else losses), grads, state

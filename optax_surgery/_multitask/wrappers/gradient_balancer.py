@@ -10,7 +10,7 @@ from jax import lax
 
 from optax_surgery._core import arguments, buffers, task_record
 from optax_surgery._core.numerics import divide, mean, promoting
-from optax_surgery._core.paths import PyTree
+from optax_surgery._core.paths import PyTree, map_nodes
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.call import Weights
 from optax_surgery._multitask.method import Aggregator, Method
@@ -82,6 +82,9 @@ def gradient_balancer(
     rule, task_set = average_gram.rule_of(inner, "gradient_balancer")
     count = task_set.count
 
+    def start() -> Any:
+        return inner.init(jnp.zeros(()))
+
     def init(*params: Any) -> GradientBalancerState:
         if params:
             raise TypeError(
@@ -89,14 +92,10 @@ def gradient_balancer(
                 "optax.chain; in a chain, use amortized."
             )
         weights = jnp.ones(count) / count
-        return GradientBalancerState(
-            weights,
-            jnp.zeros(count),
-            jnp.zeros((count, count)),
-            average_gram.empty(count, weights.dtype),
-            _memory_of(inner.init(jnp.zeros(()))),
-            task_record.new(task_set),
-        )
+        stats = jnp.zeros(count), jnp.zeros((count, count))
+        average = average_gram.empty(count, weights.dtype)
+        memory, record = _memory_of(start()), task_record.new(task_set)
+        return GradientBalancerState(weights, *stats, average, memory, record)
 
     @promoting
     def measure(
@@ -115,21 +114,13 @@ def gradient_balancer(
         # With no past to keep, the average forgets any task that a measurement lacks.
         known = average.presence > 0
         tasks = from_gram(average_gram.scaled(average), known)
-        weights, inner_state = rule.solve(
-            tasks,
-            _with_memory(inner.init(jnp.zeros(())), state.memory),
-            {"loss_mask": rows.live} | call.extra_args,
-        )
+        given = {"loss_mask": rows.live} | call.extra_args
+        weights, solved = rule.solve(tasks, _with_memory(start(), state.memory), given)
         shares = _as_shares(weights, known, state.task_weights)
-        new_state = GradientBalancerState(
-            task_record.times(factor, shares),
-            tasks.stats.norms,
-            tasks.stats.cosines,
-            average,
-            _memory_of(inner_state),
-            record,
-        )
-        return rows.replicate(buffers.cast_like(new_state, state), axes=2)
+        shares, memory = task_record.times(factor, shares), _memory_of(solved)
+        norms, cosines = tasks.stats
+        new = GradientBalancerState(shares, norms, cosines, average, memory, record)
+        return rows.replicate(buffers.cast_like(new, state), axes=2)
 
     @promoting
     def loss(
@@ -160,20 +151,11 @@ def _has_diagnostics(node: Any) -> bool:
 
 def _memory_of(inner_state: Any) -> Any:
     """Without its weights, norms and cosines, which `metrics` would find twice."""
-    return jax.tree.map(
-        lambda x: x.memory if _has_diagnostics(x) else x,
-        inner_state,
-        is_leaf=_has_diagnostics,
-    )
+    return map_nodes(lambda x: x.memory, _has_diagnostics, inner_state)
 
 
-def _with_memory(fresh_state: Any, memory: Any) -> Any:
-    return jax.tree.map(
-        lambda x, kept: x._replace(memory=kept) if _has_diagnostics(x) else kept,
-        fresh_state,
-        memory,
-        is_leaf=_has_diagnostics,
-    )
+def _with_memory(fresh: Any, memory: Any) -> Any:
+    return map_nodes(lambda x, y: x._replace(memory=y), _has_diagnostics, fresh, memory)
 
 
 def _check_no_losses(grads: PyTree) -> None:

@@ -67,14 +67,10 @@ def multi_steps(
     period = arguments.integer("every_k", every_k)
 
     def init(params: PyTree) -> MultiStepsState:
-        accumulated = buffers.stacked_zeros(
-            params, count, lambda x: wide(jnp.result_type(x))
-        )
+        sums = buffers.stacked_zeros(params, count, lambda x: wide(jnp.result_type(x)))
         totals = jnp.zeros(count, real_dtype(jax.tree.leaves(params)))
         microbatch, record = jnp.zeros((), "int32"), task_record.new(task_set)
-        return MultiStepsState(
-            microbatch, accumulated, totals, inner.init(params), record
-        )
+        return MultiStepsState(microbatch, sums, totals, inner.init(params), record)
 
     def update(
         updates: PyTree,
@@ -83,11 +79,7 @@ def multi_steps(
         **extra_args: Any,
     ) -> tuple[PyTree, MultiStepsState]:
         reading = read(updates, params, extra_args, task_set=task_set)
-        rows, given, extra_args = (
-            reading.rows.stored(),
-            reading.counts,
-            reading.extra_args,
-        )
+        rows, given = reading.rows.stored(), reading.counts
         record, factor = task_record.checked(state.tasks, reading.tasks)
         arrays, before = rows.arrays(), jax.tree.leaves(state.accumulated)
         terms = [widen(keep_rows(x, rows.mask)) / period for x in arrays]
@@ -95,47 +87,39 @@ def multi_steps(
             terms = [scale_rows(x, given.astype(rows.dtype)) for x in terms]
         added = jnp.where(rows.live, 1 if given is None else given, 0)
         totals = state.row_totals + added.astype(state.row_totals.dtype)
-        masks = {"row_mask": totals != 0}
+        # These are arrays, since a link of the user's may read them.
+        passed = reading.extra_args | {"row_mask": totals != 0}
         if given is not None:
             is_float = jnp.issubdtype(given.dtype, jnp.floating)
-            masks["row_counts"] = totals if is_float else totals.astype("int32")
-        if extra_args.get("task_losses") is not None:
-            masks["loss_mask"] = rows.live
+            passed["row_counts"] = totals if is_float else totals.astype("int32")
+        if passed.get("task_losses") is not None:
+            passed["loss_mask"] = rows.live
         sums = buffers.add(before, terms)
+
+        def as_leaves(result: PyTree) -> list[jax.Array]:
+            return jax.tree.leaves(as_update(jax.tree.leaves(result), updates, params))
 
         def emit() -> Any:
             stretch = divide(period, totals)
-            means = [
-                (total * per_row(stretch, total).astype(total.dtype)).astype(x.dtype)
-                for total, x in zip(sums, arrays)
-            ]
-            # The masks are arrays, since a link of the user's may read them.
+            means = [x * per_row(stretch, x).astype(x.dtype) for x in sums]
+            means = [mean.astype(x.dtype) for mean, x in zip(means, arrays)]
             tasks = dataclasses.replace(reading.tasks, orders_arguments=True)
             grads = labelled(refill_grads(updates, means), tasks)
-            result, inner_state = inner.update(
-                grads, state.inner_state, params, **extra_args | masks
-            )
-            vector = jax.tree.leaves(
-                as_update(jax.tree.leaves(result), updates, params)
-            )
-            return vector, buffers.cast_like(inner_state, state.inner_state)
+            result, stepped = inner.update(grads, state.inner_state, params, **passed)
+            return as_leaves(result), buffers.cast_like(stepped, state.inner_state)
 
         def wait() -> Any:
-            zeros = [jnp.zeros_like(total[0]) for total in sums]
-            return jax.tree.leaves(as_update(zeros, updates, params)), state.inner_state
+            return as_leaves([jnp.zeros_like(x[0]) for x in sums]), state.inner_state
 
         emits = state.microbatch + 1 >= period
         if arguments.is_traced(emits):
             vector, inner_state = lax.cond(emits, emit, wait)
         else:  # outside `jit`, `cond` would compile its branches at every call
             vector, inner_state = optax.tree.where(emits, emit(), wait())
-        microbatch, sums, totals = jax.tree.map(
-            lambda x: jnp.where(emits, 0, x), (state.microbatch + 1, sums, totals)
-        )
-        accumulated = refill(state.accumulated, buffers.cast_like(sums, before))
-        new_state = MultiStepsState(
-            microbatch, accumulated, totals, inner_state, record
-        )
+        kept = state.microbatch + 1, sums, totals
+        microbatch, sums, totals = jax.tree.map(lambda x: jnp.where(emits, 0, x), kept)
+        sums = refill(state.accumulated, buffers.cast_like(sums, before))
+        new_state = MultiStepsState(microbatch, sums, totals, inner_state, record)
         return refill_grads(updates, task_record.times(factor, vector)), new_state
 
     return transformation(init, update)

@@ -8,12 +8,7 @@ from optax_surgery._core.paths import PyTree, Vector, option_per_leaf
 from optax_surgery._core.task_record import Record
 from optax_surgery._core.transformation import is_empty
 from optax_surgery._multitask.call import Call, Weights, only
-from optax_surgery._multitask.method import (
-    Aggregator,
-    LeafMask,
-    Method,
-    check_no_optimizer,
-)
+from optax_surgery._multitask.method import Aggregator, LeafMask, Method, refuse_chain
 
 
 class SharedOnlyState(NamedTuple):
@@ -57,7 +52,7 @@ def shared_only(aggregator: Aggregator, shared: LeafMask) -> Aggregator:
     def init(params: PyTree) -> SharedOnlyState:
         params = params if is_empty(params) else only(find(params), params)
         state = inner.init(params)
-        check_no_optimizer(state, "shared_only", "the heads")
+        refuse_chain(state, "shared_only")
         return SharedOnlyState(state)
 
     def step(call: Call, state: SharedOnlyState) -> tuple[Vector, SharedOnlyState]:

@@ -418,6 +418,12 @@ def test_feature_surgery_matches_its_heads_by_name():
         assert_close(grads, expected)
 
 
+def test_a_head_may_be_a_literal_zero():
+    heads = {"main": lambda w, h: 3 * h[0], "aux": lambda w, h: 0}
+    method = surgery.feature_surgery(lambda w: w, heads, surgery.average(NAMES))
+    assert_close(method.value_and_grad(W, method.init(W))[1], [1.5, 0])
+
+
 def test_a_leaf_reads_as_an_array():
     grads, expected = rows(), [[0, 10], [1, 0]]
     assert (grads.shape, grads.dtype, len(grads)) == ((2, 2), jnp.float32, 2)

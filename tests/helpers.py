@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import optax_surgery as surgery
+
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 
@@ -33,6 +35,10 @@ def random_tree(seed, shapes, rows=(), dtype=jnp.float32):
         shapes,
         is_leaf=lambda x: isinstance(x, tuple),
     )
+
+
+def as_arrays(grads):
+    return surgery.to_dense(grads, plain=True)
 
 
 def as_matrix(grads):

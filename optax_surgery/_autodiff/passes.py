@@ -106,14 +106,11 @@ def of_examples(examples: Examples, chunk_size: int | None) -> tuple[Any, Backwa
     # XLA may run the two in any order, it copies donated parameters.
     ones = 1 + 0 * jnp.isnan(value[0]).astype(value[0].dtype)
     scaled = examples.scaled_loss, params, [*data, ones]
-    terms = functools.partial(mapping.example_grads, *scaled, chunk_size)
+    rows = functools.partial(mapping.example_grads, *scaled, chunk_size)
     row = functools.partial(mapping.example_grad, examples.loss, params, data)
-    return value, dataclasses.replace(
-        backward,
-        terms=later.fixed(terms, saved),
-        row=later.fixed(row, saved, jnp.zeros((), int)) if chunk_size == 1 else None,
-        by_example=True,
-    )
+    terms = later.fixed(rows, saved)
+    one = later.fixed(row, saved, jnp.zeros((), int)) if chunk_size == 1 else None
+    return value, dataclasses.replace(backward, terms=terms, row=one, by_example=True)
 
 
 def of_mixed(

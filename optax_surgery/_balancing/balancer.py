@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_surgery._core import task_record
+from optax_surgery._core import arguments, task_record
 from optax_surgery._core.numerics import promoting
 from optax_surgery._core.tasks import TaskSet
 from optax_surgery._rows.reading import read_losses_and_mask
@@ -61,7 +61,7 @@ def balancer(
 
     def read(state: BalancerState, row_mask: Any, **given: Any) -> Any:
         """Each of the `given` losses and the mask, and then the checked record."""
-        _check_state(state)
+        arguments.balancer_state(state, BalancerState)
         tasks, live, vectors = read_losses_and_mask(task_set, row_mask, **given)
         for (name, losses), vector in zip(given.items(), vectors):
             check(name, losses, vector, None if row_mask is None else live)
@@ -124,11 +124,3 @@ def descend(
         (values + step, new_state),
         (values, state),
     )
-
-
-def _check_state(state: Any) -> None:
-    if not isinstance(state, BalancerState):
-        raise TypeError(
-            "A loss balancer takes its state from init() first, and then the losses, "
-            f"but got a {type(state).__name__} first."
-        )

@@ -108,9 +108,7 @@ def _learned(
         excess = jnp.minimum(jnp.log(jnp.where(restarts, weighted, 1)), gained)
         fresh = ScaleMemory(log_scales - sign * excess, optax.tree.zeros_like(state))
         return jax.tree.map(
-            lambda new, old: jnp.where(restarts, new, old) if old.ndim else old,
-            fresh,
-            memory,
+            lambda x, y: jnp.where(restarts, x, y) if y.ndim else y, fresh, memory
         )
 
     def scalarize(memory: ScaleMemory, losses: jax.Array, live: jax.Array) -> jax.Array:

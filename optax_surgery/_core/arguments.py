@@ -101,6 +101,14 @@ def transformation(name: str, value: Any) -> optax.GradientTransformationExtraAr
     return optax.with_extra_args_support(value)
 
 
+def balancer_state(state: Any, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise TypeError(
+            "A balancer takes its state from init() first, but got a "
+            f"{type(state).__name__}. To restore one, give init() as the target."
+        )
+
+
 def task_keys(tasks: Mapping[Any, Any]) -> list[Any]:
     """The keys in JAX's order: sorted, or an `OrderedDict`'s own."""
     if not isinstance(tasks, collections.OrderedDict):

@@ -56,9 +56,7 @@ def put_like(x: Any, like: Any) -> Any:
 
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     """Gives `tree` the dtypes and shardings of `like`."""
-    return jax.tree.map(
-        lambda new, old: meshes.place_like(new.astype(old.dtype), old), tree, like
-    )
+    return place_like(jax.tree.map(lambda x, y: x.astype(y.dtype), tree, like), like)
 
 
 def add(total: PyTree, tree: PyTree) -> PyTree:

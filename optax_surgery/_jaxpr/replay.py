@@ -27,9 +27,8 @@ def replay(
     starts |= {id(ref): value for ref, value in saved if id(ref) in copied}
 
     def run(*args: PyTree) -> PyTree:
-        constants = [
-            jax.new_ref(starts[id(x)]) if id(x) in starts else x for x in closed.consts
-        ]
+        refs = {key: jax.new_ref(start) for key, start in starts.items()}
+        constants = [refs.get(id(x), x) for x in closed.consts]
         results = jax.core.eval_jaxpr(closed.jaxpr, constants, *jax.tree.leaves(args))
         return refill(shapes, results)
 

@@ -78,22 +78,17 @@ def grab(
 def _step(rows: StoredRows, state: OrderingState) -> Any:
     memory, whole = state.memory, rows.colocated()
     last_mean = whole.shard(jax.tree.leaves(memory.last_mean))
+    sums = jax.tree.leaves(memory.signed_sum)
     signs, signed_sum = balance(
-        whole,
-        lambda indices: whole.take(indices).minus_vector(last_mean),
-        rows.live,
-        jax.tree.leaves(memory.signed_sum),
+        whole, lambda at: whole.take(at).minus_vector(last_mean), rows.live, sums
     )
 
     # One pass serves both the update and the epoch's sum. A power of two is exact.
     shrink = 2.0 ** -rows.count.bit_length()
     weights = jnp.full(rows.count, shrink, rows.dtype)
     batch_sum, finite = rows.combine(weights), signs != 0
-    finite_sum = lax.cond(
-        jnp.all(finite == rows.live),
-        lambda: batch_sum,
-        lambda: rows.masked(finite).combine(weights),
-    )
+    ways = lambda: batch_sum, lambda: rows.masked(finite).combine(weights)
+    finite_sum = lax.cond(jnp.all(finite == rows.live), *ways)
     total = jax.tree.leaves(memory.gradient_sum)
     total = buffers.add(total, [x / shrink for x in finite_sum])
     memory = GraBMemory(

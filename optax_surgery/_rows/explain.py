@@ -63,10 +63,8 @@ def explain_lazy(grads: PyTree) -> dict[str, str]:
                 line = f"whole, {_in_units(size)}: {reason}"
             if backward.row:
                 held[name] = jnp.size(param) * itemsize
-                line += (
-                    "; but sketches, norms and inner hold one row, of at most "
-                    f"{_in_units(held[name])}"
-                )
+                line += "; but sketches, norms and inner hold one row, of at most "
+                line += _in_units(held[name])
             lines[name] = line
         largest = max(held, key=held.__getitem__)
         types = [term for term, _ in terms]

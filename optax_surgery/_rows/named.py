@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optax_surgery._core.paths import PyTree, is_fp8, map_nodes
+from optax_surgery._core.paths import PyTree, is_fp8
 from optax_surgery._core.tasks import TaskSet
 from optax_surgery._rows import carried_counts
 from optax_surgery._rows.factored.leaf import Factored
@@ -20,7 +20,8 @@ from optax_surgery._rows.factored.leaf import Factored
 _REMEDY = (
     "An optimizer needs an aggregator first in its chain, as in "
     "optax.chain(surgery.average(num_tasks), optax.adam(1e-3)), and outside any of "
-    "Optax's wrappers. For plain arrays, call surgery.to_dense(grads)"
+    "Optax's wrappers. To change the rows, use jax.tree.map on them alone. For bare "
+    "arrays, which have no names or counts, call surgery.to_dense(grads, plain=True)"
 )
 
 
@@ -90,7 +91,12 @@ class Named(metaclass=_NamesTheRemedy):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("rows", "aval"):
             raise AttributeError(name)
-        return getattr(self.rows, name)
+        if name == "at" and like(self, self.rows) is not self.rows:
+            raise AttributeError("`at` would lose the rows' names. Use jax.tree.map.")
+        found = getattr(self.rows, name)
+        if name not in ("astype", "block_until_ready", "clip", "conj", "copy", "round"):
+            return found
+        return lambda *args, **kwargs: like(self, found(*args, **kwargs))
 
     def __getitem__(self, index: Any) -> jax.Array:
         return self.rows[index]
@@ -125,6 +131,13 @@ def held(leaf: Any) -> Any:
     return leaf.rows if isinstance(leaf, Named) else leaf
 
 
+def like(leaf: Any, rows: jax.Array) -> Any:
+    """`rows`, with whatever names or counts `leaf` has."""
+    tasks = leaf.label.tasks if isinstance(leaf, Named) else None
+    has_more = (tasks and tasks.names) or getattr(leaf, "counts", None) is not None
+    return Named(rows, leaf.counts, leaf.label) if has_more else rows
+
+
 def labelled(
     grads: PyTree, tasks: TaskSet | None = None, counts: jax.Array | None = None
 ) -> PyTree:
@@ -136,12 +149,3 @@ def labelled(
         return Named(held(leaf), carried, Label(tasks, len(leaf.shape), is_fp8(grads)))
 
     return jax.tree.map(label, grads, is_leaf=is_leaf)
-
-
-def without_scales(grads: PyTree) -> PyTree:
-    """The same rows, once the fp8 scales beside them have been seen to."""
-
-    def cleared(x: Named) -> Named:
-        return Named(x.rows, x.counts, x.label._replace(is_beside_scales=False))
-
-    return map_nodes(cleared, lambda x: isinstance(x, Named), grads)

@@ -148,10 +148,10 @@ def sketch(
 
 
 @promoting
-def to_dense(grads: PyTree) -> PyTree:
-    """Stacked gradients as plain arrays, however they are held.
+def to_dense(grads: PyTree, *, plain: bool = False) -> PyTree:
+    """Stacked gradients as arrays, however they are held.
 
-    Plain arrays have no names and no counts, so an aggregator takes them by position.
+    Rows that have names or counts keep them, unless `plain` asks for the bare arrays.
 
     Returns:
       A tree like the parameters, whose leaves are `[rows, *param.shape]`.
@@ -162,7 +162,9 @@ def to_dense(grads: PyTree) -> PyTree:
       [[2.0, 0.0], [0.0, 6.0]]
     """
     rows = read_rows(grads, local=True).stored()
-    return refill_grads(grads, [x.to_array() for x in rows.leaves])
+    nodes = jax.tree.leaves(grads, is_leaf=named.is_leaf)
+    arrays = [x.to_array() for x in rows.leaves]
+    return refill_grads(grads, arrays if plain else map(named.like, nodes, arrays))
 
 
 def is_factored(grads: PyTree) -> PyTree:

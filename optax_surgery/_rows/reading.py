@@ -94,7 +94,7 @@ def read(
             f"{f' {_REMEDY}' if params is None else ''}"
         )
     nodes = [x for _, x in entries if isinstance(x, named.Named)]
-    own, extra_args = _tasks_of(nodes, count), dict(extra_args or {})
+    own, extra_args = _tasks_of(nodes, count, task_set), dict(extra_args or {})
     given = per_task_arguments(extra_args, count)
     tasks, given = (task_set or TaskSet(count)).match(own, given)
     places = tasks.places_in(own)
@@ -127,16 +127,24 @@ def _check_no_losses(entries: list[tuple[KeyPath, Any]], params: PyTree) -> None
         )
 
 
-def _tasks_of(nodes: list[named.Named], count: int) -> TaskSet:
+def _tasks_of(nodes: list[named.Named], count: int, wanted: TaskSet | None) -> TaskSet:
     found = {x.label.tasks for x in nodes} or {None}
     if len(found) > 1:
         raise ValueError(
             "The leaves of the gradients are of different tasks. Take them all from "
-            "one call, or make them plain arrays with to_dense."
+            "one call, or drop their names with to_dense(grads, plain=True)."
         )
-    # Some may have been picked out, or put together with others.
     (tasks,) = found
-    return tasks if tasks and tasks.count == count else TaskSet(count)
+    if not tasks or tasks.count == count:
+        return tasks or TaskSet(count)
+    # Some have been picked out, or put together with others.
+    listed = list(wanted.names or ()) if wanted and wanted.is_list else []
+    if tasks.is_sorted and listed != sorted(listed):
+        raise ValueError(
+            f"These {count} rows came from those of {tasks.names}, which JAX sorted, "
+            "and num_tasks lists another order. Give it as the tree of their losses."
+        )
+    return TaskSet(count)
 
 
 def _unpack(carried: list[jax.Array], leaves: list[Any]) -> jax.Array:

@@ -155,9 +155,8 @@ class StoredRows:
     @jax.jit(static_argnames="axes")
     def replicate(self, state: PyTree, axes: int = 1) -> PyTree:
         like = jax.tree.leaves(self.leaves[0])[0]
-        return jax.tree.map(
-            lambda x: meshes.replicate_leading(x, min(x.ndim, axes), like), state
-        )
+        place = functools.partial(meshes.replicate_leading, like=like)
+        return jax.tree.map(lambda x: place(x, min(x.ndim, axes)), state)
 
     def mean(self) -> Vector:
         return self.combine(mean_weights(self.live, self.dtype))

@@ -33,6 +33,8 @@ _STARTS: dict[Any, int] = dict.fromkeys(_FROM_ZERO, 0) | {"factors": 1, "ratios"
 _OURS = {*_STARTS, *_SHARES, "log_scales", "log_weights"}
 # What `doge` holds for its target, which may have changed.
 _LEFT_OUT: dict[Any, float] = {"log_weights": LEAST_LOG, **dict.fromkeys(_MIXTURE, 0)}
+# Fields that show an optimizer's state, which mustn't be lost as a dropped head is.
+_OF_STATES = {"count", "trace", "nu", "sum_of_squares", "task_weights"}
 _HOLDERS = {"inner_state", "memory", "average", "optimizer_state"}
 
 
@@ -61,13 +63,16 @@ def carry_over(old_state: PyTree, new_state: PyTree) -> PyTree:
       [2.0, 0.0]
     """
     before, after = task_record.find(old_state), task_record.find(new_state)
-    if before.keys() != after.keys():
+    old, new = (paths.by_name(unboxed(x)) for x in (old_state, new_state))
+    marks = _OF_STATES.difference(*(x.names or () for x in before.values()))
+    states = {x[: i + 1] for x in old for i, key in enumerate(x) if key in marks}
+    lost = states - {x[: i + 1] for x in new for i in range(len(x))}
+    if odd := lost | (before.keys() ^ after.keys()):
         raise ValueError(
-            "old_state and new_state must hold the same aggregators or balancers, at "
-            f"the same places, but have them at {list(before)} and {list(after)}."
+            "old_state and new_state must hold the same transformations at the same "
+            f"places, but differ at {sorted(odd)}. Carry over each part by itself."
         )
     sources = {owner: _sources(before[owner], after[owner]) for owner in after}
-    old, new = (paths.by_name(unboxed(x)) for x in (old_state, new_state))
     is_abstract = any(map(_is_abstract, old.values()))
 
     def carry(name: Name, fresh: Any) -> Any:

@@ -35,6 +35,8 @@ def restore(read: Callable[[PyTree], PyTree | bytes], target: PyTree) -> PyTree:
     Returns:
       The restored tree, laid out and sharded like `target`.
     """
+    if not callable(read):
+        raise TypeError(f"read must be a function of a layout, got a {type(read)}.")
     errors: list[tuple[str, Exception]] = []
     best: Any = -1, None
     for name, layout, finish in _attempts(target):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from optax_surgery._core import arguments
 from optax_surgery._core.numerics import per_row
-from optax_surgery._core.paths import FP8, PyTree, is_fp8, refill
-from optax_surgery._rows import named
+from optax_surgery._core.paths import FP8, PyTree, is_fp8, map_nodes, refill
 from optax_surgery._rows.lazy.leaf import is_lazy
+from optax_surgery._rows.named import Named
 from optax_surgery._rows.reading import read_rows
 
 
@@ -35,10 +35,15 @@ def apply_gradients(train_state: Any, grads: PyTree, **extra_args: Any) -> Any:
     bound = tx._replace(update=functools.partial(tx.update, **extra_args))
     if is_fp8(grads):
         old = train_state.params[FP8]
-        rest = {x: named.without_scales(grads[x]) for x in grads if x != FP8}
+        rest = {x: grads[x] for x in grads if x != FP8}
+        rest = map_nodes(_without_scales, lambda x: isinstance(x, Named), rest)
         grads = {**rest, FP8: _largest(grads[FP8], old, extra_args)}
     stepped = train_state.replace(tx=bound).apply_gradients(grads=grads)
     return stepped.replace(tx=train_state.tx)
+
+
+def _without_scales(x: Named) -> Named:
+    return Named(x.rows, x.counts, x.label._replace(is_beside_scales=False))
 
 
 def _largest(stacked: PyTree, old: PyTree, extra_args: dict[str, Any]) -> PyTree:

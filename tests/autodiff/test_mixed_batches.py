@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import optax_surgery as surgery
 from tests import deep_zoo
 from tests.catalog import REPRESENTATIVES, extra_args
-from tests.helpers import aggregate, assert_close, assert_equal, random_tree
+from tests.helpers import aggregate, as_arrays, assert_close, assert_equal, random_tree
 from tests.rows.lazy.checks import (
     PARAMS,
     assert_products,
@@ -40,7 +40,7 @@ def compiled(**options):
     @jax.jit
     def run(ids, x, counts):
         value, grads, totals = f(W, ids, x, counts=counts)
-        return value, surgery.to_dense(grads), surgery.combine(grads, W[:TASKS]), totals
+        return value, as_arrays(grads), surgery.combine(grads, W[:TASKS]), totals
 
     return run
 
@@ -238,7 +238,7 @@ def test_only_the_ratios_of_the_counts_matter(unit):
 
 
 def with_plain_rows(result):
-    return result[0], surgery.to_dense(result[1]), *result[2:]
+    return result[0], as_arrays(result[1]), *result[2:]
 
 
 def test_any_id_is_padding_where_the_count_is_zero():
@@ -260,7 +260,7 @@ def test_an_empty_batch_has_no_task_and_no_example(options):
         f = surgery.value_and_mixed_grads(logs, TASKS, has_aux=True, **options)
         value, grads, totals = f(W, ids, x)
         each = surgery.value_and_example_grads(logs, has_aux=True, **options)(W, x)
-        return value, surgery.to_dense(grads), totals, each
+        return value, as_arrays(grads), totals, each
 
     shapes = [TASKS, 0, (TASKS, 4), TASKS, 0, 0, (0, 4)]
     assert_equal(run(IDS[:0], X[:0]), list(map(np.zeros, shapes)))
@@ -278,8 +278,8 @@ def test_arrays_passed_by_keyword_are_mapped_and_the_rest_shared(lazy):
     by_task = surgery.value_and_mixed_grads(scaled, TASKS, lazy=lazy)
     found = jax.jit(
         lambda: (
-            surgery.to_dense(by_example(W, X, **named)[1]),
-            surgery.to_dense(by_task(W, IDS, x=X, **named)[1]),
+            as_arrays(by_example(W, X, **named)[1]),
+            as_arrays(by_task(W, IDS, x=X, **named)[1]),
         )
     )()
     assert_close(found, (expected, shares(IDS, 1)[0] @ expected))

@@ -10,7 +10,7 @@ from flax import nnx
 import optax_surgery as surgery
 from tests import zoo
 from tests.autodiff.nnx_model import Noisy, X, both, each_example, one
-from tests.helpers import assert_close, assert_equal
+from tests.helpers import as_arrays, assert_close, assert_equal
 
 IDS = jnp.array([0, 1, 1, -1])
 each_way = pytest.mark.parametrize("lazy", [False, True])
@@ -34,7 +34,7 @@ def by_nnx(losses_of, model, *args):
 
 
 def assert_like(actual, expected):
-    actual = actual[0], surgery.to_dense(actual[1])
+    actual = actual[0], as_arrays(actual[1])
     assert jax.tree.structure(actual[1]) == jax.tree.structure(expected[1])
     assert_close(actual, expected)
 
@@ -45,7 +45,7 @@ def test_a_module_is_treated_as_by_nnx(lazy, compile):
     @compile
     def step(model):
         losses, grads = surgery.value_and_task_grads(both, lazy=lazy)(model, x=X)
-        return losses, surgery.to_dense(grads)
+        return losses, as_arrays(grads)
 
     ours, theirs = Noisy(), Noisy()
     for _ in range(2):
@@ -146,7 +146,7 @@ def test_each_example_draws_its_own_mask(options):
     @nnx.jit
     def step(model):
         losses, grads = surgery.value_and_example_grads(one, **options)(model, X)
-        return losses, surgery.to_dense(grads)
+        return losses, as_arrays(grads)
 
     ours, theirs = Noisy(frozen=True), Noisy(frozen=True)
     for _ in range(2):
@@ -161,7 +161,7 @@ def test_each_mixed_example_draws_its_own_mask(lazy):
     def step(model):
         f = surgery.value_and_mixed_grads(one, 2, lazy=lazy)
         losses, grads, _ = f(model, IDS, X, counts=jnp.array([1, 1, 3, 1]))
-        return losses, surgery.to_dense(grads)
+        return losses, as_arrays(grads)
 
     ours, theirs = Noisy(frozen=True), Noisy(frozen=True)
     shares = np.array([[1, 0, 0, 0], [0, 0.25, 0.75, 0]])

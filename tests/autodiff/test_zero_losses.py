@@ -7,7 +7,7 @@ import pytest
 
 import optax_surgery as surgery
 from optax_surgery._autodiff.binding import float_zeros
-from tests.helpers import assert_equal
+from tests.helpers import as_arrays, assert_equal
 
 W, X, IDS = np.float32([2, 3]), np.ones((8, 2), np.float32), np.arange(8) % 2
 ZEROS = {"literal": lambda *_: 0, "jitted": jax.jit(lambda *_: 0)}
@@ -60,7 +60,7 @@ def test_a_zero_gives_a_zero_row(zero, compile, lazy, form):
     def step(w):
         values, grads = differentiate(w, lazy=lazy)
         tx = surgery.weighted_sum(len(rows))
-        return values, surgery.to_dense(grads), tx.update(grads, tx.init(w))[0]
+        return values, as_arrays(grads), tx.update(grads, tx.init(w))[0]
 
     result = step(jnp.asarray(W))
     assert all(jnp.result_type(x) == jnp.float32 for x in jax.tree.leaves(result))

@@ -418,6 +418,50 @@ def test_feature_surgery_matches_its_heads_by_name():
         assert_close(grads, expected)
 
 
+@both_kinds
+def test_to_dense_keeps_the_names_and_the_counts(lazy):
+    tx = surgery.weighted_sum(NAMES, weights=[1, 0.1])
+    assert_close(step(tx, surgery.to_dense(rows(lazy)))[0], [1, 1])
+    by_task = surgery.value_and_mixed_grads(jnp.dot, 3, lazy=lazy)
+    mixed = surgery.to_dense(by_task(W, jnp.arange(2), 6 * jnp.eye(2))[1])
+    assert_close(step(surgery.average(3), mixed)[0], [3, 3])
+    unnamed = rows(lazy, lambda w: (w[0], w[1]))
+    for bare in surgery.to_dense(mixed, plain=True), surgery.to_dense(unnamed):
+        assert isinstance(bare, jax.Array)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.astype("float16"),
+        lambda x: x.clip(max=20),
+        lambda x: x.round().conj().copy(),
+        lambda x: jax.tree.map(lambda p, g: g + 0.1 * p, W, x),
+        lambda x: jax.tree.map(lambda g: jnp.clip(g, -20, 20), x),
+    ],
+)
+def test_a_change_to_a_leafs_entries_keeps_the_names(change):
+    tx = surgery.weighted_sum(NAMES, weights=[1, 0.1])
+    assert_close(step(tx, change(rows()))[0], [1, 1])
+
+
+def test_at_is_refused_where_it_would_lose_the_names():
+    with pytest.raises(AttributeError, match=r"names\. Use jax\.tree\.map"):
+        rows().at[0].set(0)
+    assert_close(rows(fun=lambda w: 3 * w).at[0].set(0), [[0, 0], [0, 3]])
+
+
+def test_rows_that_were_regrouped_are_not_read_in_another_order():
+    def twice(x):
+        return jnp.repeat(x, 2, axis=0)
+
+    grads, losses = jax.tree.map(twice, rows()), {"main": W, "aux": W}
+    with pytest.raises(ValueError, match="tree of their losses"):
+        step(surgery.average(["main/0", "main/1", "aux/0", "aux/1"]), grads)
+    state = step(surgery.equal_norms(losses), grads)[1]
+    assert surgery.metrics(state)["task_norms/aux/1"] == 10
+
+
 def test_a_head_may_be_a_literal_zero():
     heads = {"main": lambda w, h: 3 * h[0], "aux": lambda w, h: 0}
     method = surgery.feature_surgery(lambda w: w, heads, surgery.average(NAMES))
@@ -432,7 +476,7 @@ def test_a_leaf_reads_as_an_array():
     assert (grads + 0).tolist() == jnp.asarray(grads).tolist() == expected
     assert (jnp.ones(2) @ grads).tolist() == grads.sum(0).tolist() == [1, 10]
     assert "tasks=['aux', 'main']" in repr(grads)
-    assert isinstance(surgery.to_dense(grads), jax.Array)
+    assert isinstance(surgery.to_dense(grads, plain=True), jax.Array)
 
 
 def test_rows_that_were_averaged_are_an_ordinary_gradient():

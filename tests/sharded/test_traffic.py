@@ -85,7 +85,8 @@ def test_the_formulas(name):
     grads, state, _ = inputs(name, "Explicit", rows_sharded=False)
     assert local_bytes(grads) == cost.gradients
     # The formulas leave out the diagnostics.
-    assert 0 <= local_bytes(state) - cost.state <= 4 * ROWS * (ROWS + 3)
+    diagnostics, names = 4 * ROWS * (ROWS + 3), 64 * ROWS
+    assert 0 <= local_bytes(state) - cost.state <= diagnostics + names
     scratch = compiled(name, "Explicit").memory_analysis().temp_size_in_bytes
     assert cost.scratch / 4 <= scratch <= cost.scratch
     assert bytes_moved(compiled(name, "Explicit")) == cost.moved

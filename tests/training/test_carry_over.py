@@ -267,9 +267,26 @@ def test_what_cannot_be_carried_over_is_refused():
         surgery.carry_over(counted.init(W), named.init(W))
     with pytest.raises(ValueError, match="new_state doesn't know its tasks' names"):
         surgery.carry_over(named.init(W), counted.init(W))
-    with pytest.raises(ValueError, match="must hold the same aggregators"):
+    with pytest.raises(ValueError, match="must hold the same transformations"):
         surgery.carry_over(named.init(W), named.init(W)[0])
     with pytest.raises(ValueError, match=r"mu has shape \(2,\) in old_state"):
         surgery.carry_over(named.init(W), named.init(jnp.zeros(3)))
     with pytest.raises(ValueError, match="is for the tasks 0 to 1, and not 0 to 2"):
         balanced(3).update(jnp.ones((3, 2)), counted.init(W))
+
+
+@pytest.mark.parametrize("last", [optax.adam(1), optax.sgd(1, 0.9), optax.rmsprop(1)])
+def test_a_state_that_has_moved_is_not_started_afresh(last):
+    w, tx = jnp.zeros(2), surgery.mgda(["web", "wiki"])
+    old = optax.chain(surgery.mgda(["code", "web"]), last).init(w)
+    for links in [tx, optax.clip(1)], [surgery.amortized(tx, every_k=2)]:
+        with pytest.raises(ValueError, match="same places"):
+            surgery.carry_over(old, optax.chain(*links, last).init(w))
+
+
+def test_a_head_that_is_named_like_a_states_field_may_be_dropped():
+    def start(tasks):
+        return balanced(tasks).init(dict.fromkeys(tasks, W))
+
+    new = start(["depth"])
+    assert_equal(surgery.carry_over(start(["count", "depth"]), new), new)

@@ -217,6 +217,11 @@ def test_a_checkpoint_of_another_optimizer_is_refused():
             restore(read, RELEASED / "format_1" / "boxed", target)
 
 
+def test_a_path_is_no_reader():
+    with pytest.raises(TypeError, match="read must be a function"):
+        surgery.restore("checkpoints/100", amortized(2).init(0.0))
+
+
 def test_an_error_past_the_layout_is_reported():
     def read(layout):
         from_flax(PLAIN, layout)

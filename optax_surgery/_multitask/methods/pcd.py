@@ -54,7 +54,7 @@ def pcd(
     """
     task_set = TaskSet.of(num_tasks)
     count = task_set.count
-    default = 'Unless you choose one with primary="name", the primary task'
+    default = 'Unless you give names as num_tasks and primary="name", the primary task'
     given = (default, 0) if primary is None else ("primary", primary)
     task_set, row = task_set.with_task(*given)
     if not task_set.names and TaskSet.of_tree("tau", tau).names:

@@ -170,11 +170,7 @@ def _check_no_losses(grads: PyTree) -> None:
 
 
 def _check_state(state: Any) -> None:
-    if not isinstance(state, GradientBalancerState):
-        raise TypeError(
-            "A gradient balancer takes its state from init() first, but got a "
-            f"{type(state).__name__}. To restore one, give init() as the target."
-        )
+    arguments.balancer_state(state, GradientBalancerState)
     if jnp.finfo(state.average.gram.dtype).bits < 32:
         raise TypeError(
             f"The balancer's state has been cast to {state.average.gram.dtype}, which "

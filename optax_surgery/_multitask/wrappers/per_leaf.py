@@ -1,6 +1,5 @@
 """Surgery layer by layer."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -109,13 +108,8 @@ def _in_turn(
 
     def run(i: int, state: Any) -> tuple[jax.Array, Any]:
         path, param = params[i]
-        one = dataclasses.replace(
-            call,
-            rows=rows.subset([i]),
-            other_rows=others and others.subset([i]),
-            structure=jax.tree.structure(0),
-            params=param,
-        )
+        own = rows.subset([i]), others and others.subset([i]), jax.tree.structure(0)
+        one = Call(*own, param, call.extra_args, call.tasks, call.counts)
         try:
             (part,), state = method.step(one, state)
         except ValueError as error:

@@ -16,7 +16,7 @@ REMEDY = (
     "Only an aggregator, first in the chain, or one of this library's products can "
     "read them, in the function that made them. Clip after the aggregator, and "
     "accumulate with surgery.multi_steps. For any other use, take them without "
-    "lazy=True, or make plain arrays with surgery.to_dense(grads)"
+    "lazy=True, or make them arrays with surgery.to_dense(grads)"
 )
 
 

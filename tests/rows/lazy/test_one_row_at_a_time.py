@@ -9,7 +9,7 @@ from jax.experimental.pallas.ops.tpu import megablox
 
 import optax_surgery as surgery
 from tests import oracles
-from tests.helpers import as_matrix, as_vector, assert_close, random_tree
+from tests.helpers import as_arrays, as_matrix, as_vector, assert_close, random_tree
 from tests.rows.lazy.checks import explain
 
 TASKS = 3
@@ -181,7 +181,7 @@ def test_only_the_tasks_that_a_batch_can_hold_are_measured(options):
     norms, w = oracles.norms(rows), jnp.ones(5)
     assert_close(jax.jit(measure)(w), (rows @ rows.T, norms, norms))
     assert "[1024,5]" not in str(jax.make_jaxpr(measure)(w))
-    assert_close(jax.jit(lambda: surgery.to_dense(f(w, ids, np.float32(x))[1]))(), rows)
+    assert_close(jax.jit(lambda: as_arrays(f(w, ids, np.float32(x))[1]))(), rows)
 
 
 def test_explain_lazy_says_when_activations_are_the_cost():

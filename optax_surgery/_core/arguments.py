@@ -178,7 +178,7 @@ def on_host(values: Any) -> np.ndarray | None:
         not is_traced(x) and getattr(x, "is_fully_addressable", True)
         for x in jax.tree.leaves(values)
     )
-    return np.asarray(values) if readable else None
+    return np.asarray(jax.device_get(values)) if readable else None
 
 
 def check_entries(name: str, values: np.ndarray, **bounds: float) -> None:

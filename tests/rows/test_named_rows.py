@@ -445,6 +445,12 @@ def test_a_change_to_a_leafs_entries_keeps_the_names(change):
     assert_close(step(tx, change(rows()))[0], [1, 1])
 
 
+def test_values_by_name_may_be_bfloat16():
+    given = {"main": jnp.bfloat16(2), "aux": jnp.bfloat16(0.5)}
+    tx = surgery.weighted_sum(NAMES, weights=given)
+    assert_close(step(tx, rows(), row_counts=given)[0], [2, 5])
+
+
 def test_at_is_refused_where_it_would_lose_the_names():
     with pytest.raises(AttributeError, match=r"names\. Use jax\.tree\.map"):
         rows().at[0].set(0)

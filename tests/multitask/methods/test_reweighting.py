@@ -183,8 +183,9 @@ def test_two_batches_under_wrappers_however_they_are_held(name):
         assert_close(
             run(surgery.shared_only(tx, shared), batches, **form), with_heads, 1e-4
         )
-    chained = surgery.shared_only(optax.chain(tx, optax.identity()), shared)
-    assert_close(run(chained, batches), with_heads, 1e-4)
+    inject = optax.inject_hyperparams(getattr(surgery, name), "num_tasks")
+    injected = surgery.shared_only(inject(4, step_size=1e-3), shared)
+    assert_close(run(injected, batches), with_heads, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["modo", "sdmgrad"])

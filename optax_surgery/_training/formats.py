@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_surgery._core.boxes import is_box, is_variable, unboxed
+from optax_surgery._core.boxes import is_box, unboxed
 from optax_surgery._core.paths import PyTree, children, map_nodes, refill
 from optax_surgery._core.task_record import is_record
 from optax_surgery._multitask.wrappers.average_gram import FAINT
@@ -23,7 +23,7 @@ Fields = dict[Any, Any]
 _STACKED = ("accumulated", "root_sum_squares")
 
 
-def _from_phase(phase: jax.Array) -> Fields:
+def _from_phase(phase: jax.Array, _: Fields) -> Fields:
     """A negative phase asked for a measurement. Its remainder still counts the calls.
 
     Only `every_k`, which no state holds, could tell whether that was after a jump.
@@ -31,7 +31,7 @@ def _from_phase(phase: jax.Array) -> Fields:
     return dict(calls=phase, measures_next=phase < 0, is_confirming=phase < 0)
 
 
-def _from_presence(presence: jax.Array) -> Fields:
+def _from_presence(presence: jax.Array, _: Fields) -> Fields:
     """Each miss halved it, at the default decay, and took 1% off a faint one."""
     known = jnp.where(presence > 0, presence, 1)
     missed = jnp.log2(0.5 / jnp.maximum(known, FAINT))
@@ -40,15 +40,16 @@ def _from_presence(presence: jax.Array) -> Fields:
     return dict(presence=presence, missed=jnp.maximum(jnp.round(missed), 0))
 
 
-def _from_row_counts(counts: jax.Array) -> Fields:
+def _from_row_counts(counts: jax.Array, _: Fields) -> Fields:
     """A count that int32 couldn't hold was the bits of a negative float32."""
     floats = -lax.bitcast_convert_type(jnp.minimum(counts, 0), "float32")
     return dict(row_totals=jnp.where(counts < 0, floats, counts.astype("float32")))
 
 
-def _from_running_mean(mean: jax.Array) -> Fields:
-    """It was 0 at an epoch's start, and -2**-120 for a task that was absent so far."""
-    seen = (mean != 0) & (mean != -(2.0**-120))
+def _from_running_mean(mean: jax.Array, others: Fields) -> Fields:
+    """It was -2**-120 for a task that had been absent so far in the epoch."""
+    (step,) = jax.tree.leaves(others["step_in_epoch"])
+    seen = (jnp.expand_dims(step, -1) > 0) & (mean != -(2.0**-120))
     return dict(partial_mean=jnp.where(seen, mean, 0), seen=seen)
 
 
@@ -58,7 +59,7 @@ class _Change(NamedTuple):
     mark: str
     old: str
     new: tuple[str, ...]
-    convert: Callable[[jax.Array], Fields]
+    convert: Callable[[jax.Array, Fields], Fields]
     dtype: str | None = None
 
 
@@ -81,14 +82,11 @@ def layouts(target: PyTree) -> Iterator[PyTree]:
 def _with_fewer_boxes(stacked: PyTree) -> list[PyTree]:
     """Which boxes were saved went by the release, its options and the kind of file."""
 
-    def keeping(is_kept: Callable[[Any], bool]) -> PyTree:
-        return map_nodes(lambda x: x if is_kept(x) else unboxed(x), is_box, stacked)
+    def if_partitioned(box: Any) -> Any:
+        kinds = (kind.__name__ for kind in type(box).__mro__)
+        return box if "Partitioned" in kinds else unboxed(box)
 
-    def is_partitioned(box: Any) -> bool:
-        return "Partitioned" in (kind.__name__ for kind in type(box).__mro__)
-
-    some = keeping(lambda x: is_variable(x) or is_partitioned(x))
-    ways = stacked, some, keeping(is_variable), unboxed(stacked)
+    ways = stacked, map_nodes(if_partitioned, is_box, stacked), unboxed(stacked)
     return list({jax.tree.structure(x): x for x in ways}.values())
 
 
@@ -116,7 +114,8 @@ def upgraded(target: PyTree, old: PyTree) -> PyTree:
     def convert(state: Any, saved: Any) -> Any:
         fields, before = _fields(state), _fields(saved)
         for change in _changes(fields):
-            results = list(map(change.convert, jax.tree.leaves(before.pop(change.old))))
+            held = jax.tree.leaves(before.pop(change.old))
+            results = [change.convert(x, before) for x in held]
             for name in change.new:
                 pairs = zip(results, jax.tree.leaves(fields[name]))
                 arrays = [x[name].astype(like.dtype) for x, like in pairs]
@@ -149,7 +148,7 @@ def _is_state(node: Any) -> bool:
         has_record = "tasks" in fields
     else:
         return False
-    return has_record or _STACKED[1] in fields or bool(_changes(fields))
+    return has_record or bool(_changes(fields))
 
 
 def _cast(dtype: str | None, x: Any) -> Any:

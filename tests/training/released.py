@@ -100,13 +100,16 @@ def updating(tx, extra=lambda _: {}, first=lambda _: 1, params=PARAMS, **more):
     return Run(lambda: tx.init(params), step, **more)
 
 
-def balancing(balancer, mask=lambda _: np.ones(ROWS, bool)):
+def balancing(balancer, mask=lambda _: np.ones(ROWS, bool), scale=lambda _: 1, **more):
     @jax.jit
     def both(state, losses, row_mask):
         loss = balancer.loss(state, losses[0], row_mask=row_mask)
         return loss, balancer.update(state, *losses, row_mask=row_mask)
 
-    return Run(balancer.init, lambda x, i: both(x, 2 + wave(i, (2, ROWS)), mask(i)))
+    def step(state, i):
+        return both(state, scale(i) * (2 + wave(i, (2, ROWS))), mask(i))
+
+    return Run(balancer.init, step, **more)
 
 
 def measuring(balancer):
@@ -204,7 +207,20 @@ def boxed_runs(all_boxes=False, wrap=lambda tx: tx):
     return {"stacked": run}
 
 
+def epoch_runs():
+    """In both, `dwa`'s sum so far is 0. Only in the first has the task been seen."""
+
+    def run(**how):
+        return balancing(surgery.dwa(ROWS, steps_per_epoch=2), **how)
+
+    return {
+        "zero_loss": lambda: run(scale=lambda i: np.float32([1, 1, 1, i != 2])),
+        "epoch_start": lambda: run(mask=last_absent([2]), steps_before=2),
+    }
+
+
 GROUPS = {
+    "epochs": epoch_runs(),
     "plain": plain_runs(),
     "boxed": boxed_runs(),
     "all_boxes": boxed_runs(all_boxes=True),

@@ -183,7 +183,8 @@ def test_two_batches_under_wrappers_however_they_are_held(name):
         assert_close(
             run(surgery.shared_only(tx, shared), batches, **form), with_heads, 1e-4
         )
-    inject = optax.inject_hyperparams(getattr(surgery, name), "num_tasks")
+    static = ["num_tasks", "iterations"] if name == "sdmgrad" else "num_tasks"
+    inject = optax.inject_hyperparams(getattr(surgery, name), static)
     injected = surgery.shared_only(inject(4, step_size=1e-3), shared)
     assert_close(run(injected, batches), with_heads, 1e-4)
 

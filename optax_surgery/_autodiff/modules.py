@@ -156,6 +156,11 @@ class Modules:
 
         return result, {path: x for path, x in flat(objects).items() if is_set(path, x)}
 
+    def values_after(self, paths: list[Any], *call: Any) -> list[Any]:
+        """What `run(*call)` sets at `paths`."""
+        found = self.run(*call)[1]
+        return [found[path] for path in paths]
+
     def write(self, changes: Values) -> None:
         """Sets them in the caller's objects."""
         added = {}

@@ -86,12 +86,8 @@ class RowModules:
         streams = {*self._counts, *map(_key_of, self._counts)}
         others = (x for x in changed if x not in streams)
         paths = [x for x in others if not modules.is_differentiated(x)]
-
-        def new_values(*arguments: Any) -> list[Any]:
-            found = modules.run(fun, *arguments)[1]
-            return [found[path] for path in paths]
-
         # `nnx.scan` and `nnx.remat` set every variable, if only to what it was.
+        new_values = functools.partial(modules.values_after, paths, fun)
         parts = inspection.constant_parts(new_values, *arguments) if paths else []
         for path, part in zip(paths, parts):
             if part is None:

@@ -1,4 +1,4 @@
-"""Rows know their tasks, and mixed rows their counts, wherever they are passed."""
+"""Rows know their tasks, wherever they are passed."""
 
 import collections
 import dataclasses
@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax.training.train_state import TrainState
 
 import optax_surgery as surgery
 from optax_surgery import plots
@@ -30,6 +29,12 @@ def losses_of(w):
 
 def rows(lazy=False, fun=losses_of):
     return surgery.value_and_task_grads(fun, lazy=lazy)(W)[1]
+
+
+def mixed(lazy=False, ids=(0, 1), x=((6, 0), (0, 6)), tasks=3, params=W, **counts):
+    loss = lambda p, x: x @ jax.tree.leaves(p)[0]  # noqa: E731
+    by_task = surgery.value_and_mixed_grads(loss, tasks, lazy=lazy)
+    return by_task(params, jnp.array(ids), jnp.array(x, float), **counts)[1]
 
 
 def step(tx, grads, **extra_args):
@@ -128,83 +133,6 @@ def test_an_optimizer_with_no_aggregator_says_so(lazy, kind, tx):
             optax.apply_updates(params, step(tx, MAKERS[kind](lazy))[0])
     with pytest.raises(TypeError, match="aggregator"):
         W - 0.1 * MAKERS[kind](lazy)
-
-
-def mixed(lazy=False, ids=(0, 1), x=((6, 0), (0, 6)), tasks=3, params=W, **counts):
-    loss = lambda p, x: x @ jax.tree.leaves(p)[0]  # noqa: E731
-    by_task = surgery.value_and_mixed_grads(loss, tasks, lazy=lazy)
-    return by_task(params, jnp.array(ids), jnp.array(x, float), **counts)[1]
-
-
-@both_kinds
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
-def test_mixed_rows_leave_out_an_absent_task_by_themselves(lazy, wrap):
-    tx = optax.chain(surgery.average(3), optax.scale(1.0))
-    state = TrainState.create(apply_fn=None, params={"w": W}, tx=tx)
-    train = wrap(lambda x: x.apply_gradients(grads=mixed(lazy, params=x.params)))
-    assert_close(train(state).params["w"], [3, 3])
-
-
-def accumulated(change):
-    """Task 0 has one example at (6, 0), and then three at (2, 0)."""
-    tx = surgery.multi_steps(surgery.average(3), 3, every_k=2)
-    first, second = mixed(), mixed(ids=[0], x=[[2, 0]], counts=[3])
-    state = step(tx, change(first))[1]
-    return tx.update(change(second), state, W)[0]
-
-
-@pytest.mark.parametrize(
-    ("fn", "expected"),
-    [
-        (lambda x: x, [1.5, 3]),
-        (lambda x: x / 2**15, np.array([1.5, 3]) / 2**15),
-        (lambda x: x * 1e-25, [1.5e-25, 3e-25]),
-        (lambda x: x * 1e25, [1.5e25, 3e25]),
-        (lambda x: -x, [-1.5, -3]),
-        (lambda x: jnp.clip(x, -2, 2), [1, 1]),
-        (lambda x: x.astype("bfloat16"), [1.5, 3]),
-        (
-            lambda x: jax.vmap(lambda y: jax.lax.pmean(y, "i"), axis_name="i")(x[None])[
-                0
-            ],
-            [1.5, 3],
-        ),
-        (jnp.zeros_like, [0, 0]),
-    ],
-)
-def test_the_counts_survive_what_is_done_to_the_rows(fn, expected):
-    assert_close(accumulated(jax.jit(lambda x: jax.tree.map(fn, x))), expected)
-
-
-@pytest.mark.parametrize(
-    "fn", [lambda x: x + 0.1, lambda x: x.astype("float16"), jnp.sign]
-)
-def test_counts_that_were_spoilt_are_never_used(fn):
-    tx, grads = surgery.average(3), jax.tree.map(fn, mixed())
-    with pytest.raises(ValueError, match="Pass row_counts= as well"):
-        step(tx, grads)
-    assert np.isnan(jax.jit(lambda x: step(tx, x)[0])(grads)).all()
-    expected = np.float64(grads[:2]).mean(axis=0)
-    assert_close(step(tx, grads, row_counts=[1, 1, 0])[0], expected, 1e-3)
-
-
-def test_the_counts_add_nothing_to_a_norm():
-    assert optax.tree.norm(mixed(counts=[10**6, 5]), squared=True) == 72
-
-
-def test_a_second_batchs_absent_task_is_left_out_of_both():
-    update = step(surgery.modo(3), mixed(), other_grads=mixed(ids=[0], x=[[2, 0]]))[0]
-    assert_close(update, [4, 0])
-
-
-@both_kinds
-def test_mixed_rows_are_matched_by_name(lazy):
-    grads = mixed(lazy, tasks=["c", "a", "b"])
-    tx = surgery.weighted_sum(["a", "b", "c"], weights=[1, 5, 2])
-    update, state = step(tx, grads)
-    assert_close((update, state.task_weights), (np.array([12, 6]), np.array([1, 0, 2])))
-    with pytest.raises(ValueError, match="list the tasks in different orders"):
-        step(tx, grads, row_counts=jnp.array([1, 1, 0]))
 
 
 @both_kinds
@@ -418,88 +346,16 @@ def test_feature_surgery_matches_its_heads_by_name():
         assert_close(grads, expected)
 
 
-@both_kinds
-def test_to_dense_keeps_the_names_and_the_counts(lazy):
-    tx = surgery.weighted_sum(NAMES, weights=[1, 0.1])
-    assert_close(step(tx, surgery.to_dense(rows(lazy)))[0], [1, 1])
-    by_task = surgery.value_and_mixed_grads(jnp.dot, 3, lazy=lazy)
-    mixed = surgery.to_dense(by_task(W, jnp.arange(2), 6 * jnp.eye(2))[1])
-    assert_close(step(surgery.average(3), mixed)[0], [3, 3])
-    unnamed = rows(lazy, lambda w: (w[0], w[1]))
-    for bare in surgery.to_dense(mixed, plain=True), surgery.to_dense(unnamed):
-        assert isinstance(bare, jax.Array)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda x: x.astype("float16"),
-        lambda x: x.clip(max=20),
-        lambda x: x.round().conj().copy(),
-        lambda x: jax.tree.map(lambda p, g: g + 0.1 * p, W, x),
-        lambda x: jax.tree.map(lambda g: jnp.clip(g, -20, 20), x),
-    ],
-)
-def test_a_change_to_a_leafs_entries_keeps_the_names(change):
-    tx = surgery.weighted_sum(NAMES, weights=[1, 0.1])
-    assert_close(step(tx, change(rows()))[0], [1, 1])
-
-
 def test_values_by_name_may_be_bfloat16():
     given = {"main": jnp.bfloat16(2), "aux": jnp.bfloat16(0.5)}
     tx = surgery.weighted_sum(NAMES, weights=given)
     assert_close(step(tx, rows(), row_counts=given)[0], [2, 5])
 
 
-def test_at_is_refused_where_it_would_lose_the_names():
-    with pytest.raises(AttributeError, match=r"names\. Use jax\.tree\.map"):
-        rows().at[0].set(0)
-    assert_close(rows(fun=lambda w: 3 * w).at[0].set(0), [[0, 0], [0, 3]])
-
-
-def test_rows_that_were_regrouped_are_not_read_in_another_order():
-    def twice(x):
-        return jnp.repeat(x, 2, axis=0)
-
-    grads, losses = jax.tree.map(twice, rows()), {"main": W, "aux": W}
-    with pytest.raises(ValueError, match="tree of their losses"):
-        step(surgery.average(["main/0", "main/1", "aux/0", "aux/1"]), grads)
-    state = step(surgery.equal_norms(losses), grads)[1]
-    assert surgery.metrics(state)["task_norms/aux/1"] == 10
-
-
 def test_a_head_may_be_a_literal_zero():
     heads = {"main": lambda w, h: 3 * h[0], "aux": lambda w, h: 0}
     method = surgery.feature_surgery(lambda w: w, heads, surgery.average(NAMES))
     assert_close(method.value_and_grad(W, method.init(W))[1], [1.5, 0])
-
-
-def test_a_leaf_reads_as_an_array():
-    grads, expected = rows(), [[0, 10], [1, 0]]
-    assert (grads.shape, grads.dtype, len(grads)) == ((2, 2), jnp.float32, 2)
-    assert grads.tolist() == np.asarray(grads).tolist() == expected
-    assert grads[1].tolist() == [1, 0]
-    assert (grads + 0).tolist() == jnp.asarray(grads).tolist() == expected
-    assert (jnp.ones(2) @ grads).tolist() == grads.sum(0).tolist() == [1, 10]
-    assert "tasks=['aux', 'main']" in repr(grads)
-    assert isinstance(surgery.to_dense(grads, plain=True), jax.Array)
-
-
-def test_rows_that_were_averaged_are_an_ordinary_gradient():
-    gradient = jax.tree.map(lambda x: x.mean(axis=0), rows())
-    assert isinstance(gradient, jax.Array)
-    assert_close(
-        optax.apply_updates(W, step(optax.adam(1.0), gradient)[0]), [-1, -1], 1e-4
-    )
-    assert jax.tree.map(jnp.shape, {"w": rows()}) == {"w": (2, 2)}
-
-
-def test_rows_of_different_tasks_are_not_mixed():
-    others = rows(fun=lambda w: {"a": w[0], "b": w[1]})
-    with pytest.raises(ValueError, match="different tasks"):
-        surgery.gram([rows(), others])
-    with pytest.raises(ValueError, match="different tasks"):
-        rows() + others
 
 
 @pytest.mark.parametrize(

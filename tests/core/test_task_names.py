@@ -7,7 +7,7 @@ import pytest
 
 import optax_surgery as surgery
 from tests.catalog import BALANCERS, METHODS, ROWS, build_balancer, extra_args, named
-from tests.helpers import aggregate, assert_close, assert_equal, random_tree
+from tests.helpers import aggregate, as_arrays, assert_close, assert_equal, random_tree
 
 pytestmark = pytest.mark.long
 
@@ -99,7 +99,7 @@ def test_the_dicts_of_one_call_must_agree():
 
 def test_mixed_grads_take_a_dict():
     f = surgery.value_and_mixed_grads(lambda w, x: w * x, PAIR)
-    assert_equal(surgery.to_dense(f(1.0, jnp.array([1]), jnp.array([3.0]))[1]), [0, 3])
+    assert_equal(as_arrays(f(1.0, jnp.array([1]), jnp.array([3.0]))[1]), [0, 3])
 
 
 def test_the_primary_task_is_any_row_or_key():

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import optax_surgery as surgery
 from tests.helpers import as_vector, assert_close, is_finite, random_tree
@@ -99,7 +98,6 @@ def each_leaf(axes):
         ([X, {"a": X}], (None, [0, 2]), [(), (2, 4)]),
         (Pair(X, X), Pair((0, 1), 2), [(2, 3), (4,)]),
         ([nn.Partitioned(X, (None,) * 3)], each_leaf((0, 2)), [(2, 4)]),
-        (nnx.State({"a": nnx.Param(X)}), each_leaf((0, 2)), [(2, 4)]),
         # From here, a tuple of ints is a prefix.
         ((X, X), (0, 1), [(2,), (3,)]),
         ({"a": [X, {"b": X}]}, {"a": (0, 1)}, [(2,), (3,)]),

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import optax_surgery as surgery
-from tests.helpers import assert_close, random_tree, weighted_sum
+from tests.helpers import as_arrays, assert_close, random_tree, weighted_sum
 
 # A softmax ignores the bias of attention's keys, so that gradient is only rounding.
 # Its terms are as large as those of the queries' bias.
@@ -57,7 +57,7 @@ class Products:
             "small": [surgery.gram([leaves[i] for i in some]) for some in self._small],
             "inner": surgery.inner(grads, self._structure.unflatten(self._vector)),
             "combine": combine(grads, self.weights),
-            "to_dense": surgery.to_dense(grads),
+            "to_dense": as_arrays(grads),
         }
 
     def check(self, found, tol=1e-4):

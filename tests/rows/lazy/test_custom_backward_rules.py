@@ -11,7 +11,7 @@ from jax.experimental import hijax
 
 import optax_surgery as surgery
 from tests.deep_zoo import SEQUENCES, STACK, run
-from tests.helpers import as_matrix, assert_close, random_tree
+from tests.helpers import as_arrays, as_matrix, assert_close, random_tree
 
 WEIGHT, DATA = random_tree(0, (3,)), 4 * random_tree(1, (3,), (2,))
 
@@ -150,7 +150,7 @@ def test_rows_are_of_a_ref_as_the_loss_read_it(way, kind, compiled):
         make = WAYS.get(way, functools.partial(by_ids, repeats=4))
         grads = make(scaled_by(ref, kind), WEIGHT, DATA)
         ref[...] += 1
-        return surgery.to_dense(grads), surgery.grad_sum_minibatch(grads)
+        return as_arrays(grads), surgery.grad_sum_minibatch(grads)
 
     assert_close(compiled(step)(ref), (rows, rows.sum(0)))
     assert ref[...].tolist() == [2, 3, 4]
@@ -170,7 +170,7 @@ def test_a_loss_writes_its_ref_once(way, compiled):
 
     def step():
         grads = WAYS[way](loss, WEIGHT, DATA)
-        return surgery.to_dense(grads), surgery.gram(grads)
+        return as_arrays(grads), surgery.gram(grads)
 
     rows = np.array([[1], [2]]) * DATA
     assert_close(compiled(step)(), (rows, rows @ rows.T))
@@ -210,7 +210,7 @@ def test_outside_jit_a_loss_may_branch_on_values():
         return jnp.sin(w @ x) if x[0] > 0 else w @ x
 
     grads = by_examples(loss, WEIGHT, DATA, chunk_size=1)
-    assert_close(surgery.to_dense(grads), one_by_one(loss, WEIGHT, DATA))
+    assert_close(as_arrays(grads), one_by_one(loss, WEIGHT, DATA))
 
 
 class Sine(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):

@@ -249,5 +249,15 @@ def layers_mixed_beforehand():
 
 
 @model
+def layers_convolved_beforehand():
+    def apply(w, x):
+        kernel, layout = STACK[:3] / 2, ("HNC", "HIO", "HNC")
+        smooth = lax.conv_general_dilated(w, kernel, (1,), "SAME", None, None, layout)
+        return run(x, smooth)
+
+    return plain(apply, 0)
+
+
+@model
 def scan_in_a_branch():
     return plain(lambda w, x: lax.cond(w[0, 0, 0] < 9, run, lambda x, _: x, x, w), 0)

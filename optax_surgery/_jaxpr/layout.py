@@ -1,9 +1,11 @@
 """Computes a weight's stacked gradient with its axes already in order.
 
 JAX writes that gradient as a product and then a transpose. A CPU copies for the
-transpose, often once for each later reader, which costs as much as the product.
+transpose, often once for each later reader, which costs as much as the product. A
+convolution's kernel has a slow form of its own, which `convolutions` replaces.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +16,7 @@ from jax import lax
 
 from optax_surgery._core import arguments, meshes
 from optax_surgery._core.paths import PyTree
-from optax_surgery._jaxpr import graphs
+from optax_surgery._jaxpr import convolutions, graphs
 from optax_surgery._jaxpr.graphs import Equation, Value
 
 
@@ -29,10 +31,22 @@ def in_order(fn: Callable[[], tuple[Any, PyTree]], like: PyTree) -> tuple[Any, P
         return fn()
     graph = graphs.trace(fn, opened=())
     value, grads = graph.outputs
-    if not any(map(_reordered, jax.tree.leaves(grads))):
+    slow = list(filter(convolutions.is_kernel_gradient, graph.equations))
+    if not slow and not any(map(_reordered, jax.tree.leaves(grads))):
         return graph.run_as_traced()
     graph.run_effects()
+    for equation in slow:
+        _run_as_products(equation)
     return jax.tree.map(Value.get, value), jax.tree.map(get_in_order, grads)
+
+
+def _run_as_products(equation: Equation) -> None:
+    result = lax.platform_dependent(
+        *(x.get() for x in equation.inputs),
+        cpu=functools.partial(convolutions.as_products, equation),
+        default=lambda *x: equation.apply(x)[0],
+    )
+    equation.fill([result])
 
 
 def get_in_order(leaf: Value) -> jax.Array:

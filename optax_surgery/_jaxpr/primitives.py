@@ -30,6 +30,9 @@ ELEMENTWISE = {
 _PARAMETERS = ELEMENTWISE | {
     "broadcast_in_dim": "broadcast_dimensions shape sharding",
     "concatenate": "dimension",
+    "conv_general_dilated": "batch_group_count dimension_numbers feature_group_count "
+    "lhs_dilation out_sharding padding precision preferred_element_type rhs_dilation "
+    "window_strides",
     "dot_general": "dimension_numbers out_sharding precision preferred_element_type",
     "dynamic_update_slice": "",
     "jit": "compiler_options_kvs ctx_mesh donated_invars in_layouts in_shardings "

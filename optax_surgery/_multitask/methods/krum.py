@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_surgery._core import arguments
-from optax_surgery._core.numerics import mean_weights, saturate
+from optax_surgery._core.numerics import mean_weights
 from optax_surgery._core.tasks import NumTasks, TaskSet
 from optax_surgery._multitask import lift
 from optax_surgery._multitask.method import Aggregator
@@ -49,15 +49,13 @@ def krum(
     )
 
 
-@jax.jit(static_argnames="byzantine")
+@jax.jit(static_argnames=("byzantine", "selected"))
 def _solve(tasks: Geometry, _: None, byzantine: int, selected: int) -> lift.Solution:
-    # In units of a typical norm, so that a huge outlier can't round the rest to 0.
-    nonzero = tasks.relative_norms > 0
-    ordered = jnp.sort(jnp.where(nonzero, tasks.relative_norms, 1))
-    norms = tasks.relative_norms / ordered[jnp.maximum(nonzero.sum() - 1, 0) // 2]
+    # As large as a score can hold, so that a huge outlier can't round the rest to 0.
+    norms = tasks.relative_norms * 2.0 ** (jnp.finfo(tasks.dtype).maxexp // 2 - 8)
     distances = (norms[:, None] - norms[None, :]) ** 2
-    distances += 2 * saturate(jnp.outer(norms, norms)) * (1 - tasks.cosines)
-    distances = jnp.where(tasks.broken[None] | jnp.isnan(distances), jnp.inf, distances)
+    distances += 2 * jnp.outer(norms, norms) * (1 - tasks.cosines)
+    distances = jnp.where(tasks.broken[None], jnp.inf, distances)
 
     # All but a few rows are neighbours, so the last is found without a slow sort.
     others = tasks.live[None, :] & ~jnp.eye(len(norms), dtype=bool)
@@ -66,11 +64,15 @@ def _solve(tasks: Geometry, _: None, byzantine: int, selected: int) -> lift.Solu
     # To pick one column of `farthest` would turn `top_k` back into a sort.
     reach = jnp.arange(byzantine + 2) < tasks.live.sum() - neighbours
     last = jnp.min(farthest, axis=1, where=reach[None], initial=jnp.inf)
-    nearer = others & (distances < last[:, None])
-    ties = (neighbours - nearer.sum(axis=1)).astype(last.dtype)
-    scores = jnp.sum(distances, axis=1, where=nearer) + ties * last
+    # XLA may work a distance out twice, and round it differently. So none is compared
+    # with `last`: the farther rows all count as `last`, and are then taken off.
+    farther = (tasks.live.sum() - 1 - neighbours).astype(last.dtype)
+    capped = jnp.sum(jnp.minimum(distances, last[:, None]), axis=1, where=others)
+    scores = capped - farther * jnp.where(jnp.isinf(last), 0, last)
 
-    order = jnp.lexsort((scores, tasks.broken, ~tasks.live))
-    chosen = tasks.live & (jnp.argsort(order) < selected)
+    worst = jnp.finfo(scores.dtype).max
+    scores = jnp.where(tasks.broken, worst, jnp.minimum(scores, worst / 2))
+    best = lax.top_k(-jnp.where(tasks.live, scores, jnp.inf), selected)[1]
+    chosen = tasks.live & jnp.any(best[:, None] == jnp.arange(len(norms))[None], axis=0)
     chosen |= tasks.broken & (tasks.broken.sum() > byzantine)
     return lift.Solution(mean_weights(chosen, norms.dtype))

@@ -263,3 +263,19 @@ def test_conflict_free_may_harm_a_task_if_the_rows_are_dependent():
     update = aggregate(surgery.conflict_free(4), jnp.asarray(rows))
     assert_close(update, oracles.conflict_free(rows), 1e-4)
     assert (rows @ update).min() < 0
+
+
+@pytest.mark.parametrize(("count", "byzantine"), [(3, 0), (6, 1), (7, 2)])
+def test_krum_chooses_as_float64_does(count, byzantine):
+    """Each row has a last neighbour, whose distance must count exactly once."""
+    tx = surgery.krum(count + 1, num_byzantine=byzantine, num_selected=2)
+    weigh = jax.jit(
+        lambda x, m: tx.update(x, tx.init(x[0]), row_mask=m)[1].task_weights
+    )
+    for rows in np.random.default_rng(0).normal(size=(300, count, 5)):
+        weights = np.asarray(
+            weigh(np.pad(rows, [(0, 1), (0, 0)]), np.arange(count + 1) < count)
+        )
+        distances = np.sort(np.sum((rows[:, None] - rows) ** 2, axis=2))
+        scores = distances[:, 1 : count - byzantine - 1].sum(axis=1)
+        assert weights[:count] @ scores == pytest.approx(np.sort(scores)[:2].mean())

@@ -64,7 +64,8 @@ def main(argv=None):
 
     print("\nAdam's last step over SGD's, in length: a learning rate for each layer")
     for name, ratio in surgery.metrics(states["adam", "sgd"]).items():
-        print(f"{name:<30} {ratio:6.1f}")
+        if name.startswith("graft_ratio"):
+            print(f"{name:<30} {ratio:6.1f}")
     return losses
 
 

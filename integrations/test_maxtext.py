@@ -259,18 +259,11 @@ def test_a_tiled_batch_without_weights_has_the_plain_mean(mixed):
     assert distance(grad, rows.sum(axis=0)) < 1e-4
 
 
-def test_the_stock_step_orders_batches_and_grafts_each_layer(mixed, monkeypatch):
+def test_the_stock_step_grafts_each_layer_by_its_metadata(mixed, monkeypatch):
     def layers_axis(path, _):
         return 1 if "layers" in jax.tree_util.keystr(path) else None
 
-    def scan_axis(params):
-        return jax.tree.map_with_path(layers_axis, params)
-
-    tx = optax.chain(
-        optax.stateless(lambda grads, _: jax.tree.map(lambda x: x[None], grads)),
-        surgery.pair_grab(4, sketch_size=4096),
-        surgery.graft(optax.sgd(1.0), optax.sign_sgd(1.0), scan_axis=scan_axis),
-    )
+    tx = surgery.graft(optax.sgd(1.0), optax.sign_sgd(1.0))
     optimizer = example.train_utils.create_training_optimizer
     monkeypatch.setattr(
         example.train_utils,
@@ -291,10 +284,6 @@ def test_the_stock_step_orders_batches_and_grafts_each_layer(mixed, monkeypatch)
         lengths = (np.sqrt(np.sum(x**2, axes)) for x in (step, part))
         np.testing.assert_allclose(*lengths, rtol=1e-3)
         assert np.vdot(step, np.sign(part)) > 0.99 * np.abs(step).sum()
-
-    state, _ = trainer.call(trainer.step, state, batch)
-    ordering = nnx.as_pure(state.optimizer.opt_state[1])
-    assert np.asarray(ordering["marks"]).tolist() == [1, -1, 0, 0]
 
 
 @pytest.mark.parametrize("shape", [(16, 32), (DOMAINS, 17, 32)])

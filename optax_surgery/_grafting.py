@@ -1,16 +1,25 @@
 """One optimizer's step size on another's direction."""
 
+from collections.abc import Callable
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_surgery._core import arguments, buffers, numerics, scan_axes, signs
-from optax_surgery._core.boxes import unboxed
+from optax_surgery._core import (
+    arguments,
+    buffers,
+    labelled_norms,
+    numerics,
+    scan_axes,
+    signs,
+)
+from optax_surgery._core.boxes import is_box, unboxed, without_hijax
 from optax_surgery._core.norms import Axes, vector_norms
 from optax_surgery._core.numerics import along, divide, widen
-from optax_surgery._core.paths import PyTree, describe, refill
+from optax_surgery._core.paths import PyTree, describe, option_per_leaf, refill
 from optax_surgery._core.transformation import transformation
 
 
@@ -32,6 +41,7 @@ def graft(
     norm: Literal["leaf", "global"] = "leaf",
     start_step: int | jax.Array = 0,
     scan_axis: scan_axes.ScanAxis = None,
+    where: PyTree | Callable[[PyTree], PyTree] = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Grafting: steps in one optimizer's direction, as far as another would have gone.
 
@@ -52,7 +62,11 @@ def graft(
       scan_axis: The axis, or tuple of axes, along which a leaf stacks its layers, each
         of which is grafted alone. Or a tree or prefix of those, with None for leaves
         that aren't stacked, or a function from `params` to either. Where `params` has
-        a tuple or list, a tuple is a prefix, with an entry for each member.
+        a tuple or list, a tuple is a prefix, with an entry for each member. By default
+        they are the axes that Flax's metadata names as layers; `()` ignores that.
+      where: The leaves to graft, as a tree or prefix of bools, or a function from
+        `params` to one. By default, all. The others take `learning_rate * m`, and
+        `direction` neither sees them nor keeps a state for them.
 
     Returns:
       An optimizer. Its state has the last `magnitude_norms` and `direction_norms`.
@@ -79,56 +93,99 @@ def graft(
     if scan_axis is not None and norm == "global":
         raise ValueError('scan_axis needs norm="leaf", got norm="global".')
 
-    def init(params: PyTree) -> GraftState:
-        leaves = jax.tree.leaves(params)
-        axes = scan_axes.read(scan_axis, params) if leaves else []
-        if leaves:
-            _check_signs(sizer, pointer, params)
+    def is_grafted(params: PyTree) -> list[bool]:
+        return option_per_leaf("where", True if where is None else where, params, bool)
+
+    def init(given: PyTree) -> GraftState:
+        params = without_hijax(given)
+        if not jax.tree.leaves(params):
+            states = sizer.init(params), pointer.init(params)
+            zeros = jnp.zeros((), "float32"), jnp.zeros((), "float32")
+            return GraftState(jnp.zeros((), "int32"), *states, *zeros)
+        flags = is_grafted(params)
+        chosen = _only(params, flags)
+        _check_signs(sizer, pointer, params, flags)
+        leaves = jax.tree.leaves(chosen)
+        if scan_axis is None:
+            axes = list(compress(scan_axes.from_metadata(given), flags))
+        else:
+            axes = scan_axes.read(scan_axis, params, where=flags)
 
         def zero_norms() -> PyTree:
-            if norm == "global" or not leaves:
-                return jnp.zeros((), numerics.real_dtype(leaves))
-            return refill(unboxed(params), list(map(_zero_norm, leaves, axes)))
+            if norm == "global":
+                return jnp.zeros((), numerics.real_dtype(jax.tree.leaves(params)))
+            zeros = list(map(_zero_norm, leaves, axes))
+            if scan_axis is None:
+                zeros = list(map(labelled_norms.labelled, zeros, axes))
+            return refill(unboxed(chosen), zeros)
 
-        states = sizer.init(params), pointer.init(params)
+        states = sizer.init(params), pointer.init(chosen)
         return GraftState(jnp.zeros((), "int32"), *states, zero_norms(), zero_norms())
 
     def update(
         updates: PyTree, state: GraftState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, GraftState]:
         _check_unstacked(updates, params)
-        axes = scan_axes.read(scan_axis, updates if params is None else params)
+        like = updates if params is None else params
+        flags = is_grafted(like)
+        if scan_axis is None and norm == "leaf":
+            axes = labelled_norms.axes_of(state.magnitude_norms)
+        else:
+            axes = scan_axes.read(scan_axis, like, where=flags)
+        if len(axes) != sum(flags):
+            raise ValueError(
+                f"{sum(flags)} leaves are grafted, but the state is for {len(axes)}. "
+                "Make the state with the same where, and a tree of the same leaves."
+            )
         m_state, d_state = state.magnitude_state, state.direction_state
-        m, m_state = sizer.update(updates, m_state, params, **extra_args)
-        d, d_state = pointer.update(updates, d_state, params, **extra_args)
-        m, d = jax.tree.leaves(m), jax.tree.leaves(d)
-        if norm == "global":
-            pairs = [vector_norms([m, d], 0)]
+        whole, m_state = sizer.update(updates, m_state, params, **extra_args)
+        d, d_state = pointer.update(
+            _only(updates, flags), d_state, _only(params, flags), **extra_args
+        )
+        whole = jax.tree.leaves(whole)
+        m, d = list(compress(whole, flags)), jax.tree.leaves(d)
+        if norm == "global" and m:
+            pairs = [vector_norms([m, d], 0)] * len(m)
         else:
             pairs = [vector_norms([[x], [y]], kept) for x, y, kept in zip(m, d, axes)]
         rate = learning_rate(state.step) if callable(learning_rate) else learning_rate
+        grafted = (
+            _rescale(x, d_norm, m_norm, rate, kept)
+            for x, (m_norm, d_norm), kept in zip(d, pairs, axes)
+        )
 
-        def graft_leaf(i: int, gradient: jax.Array) -> jax.Array:
-            m_norm, d_norm = pairs[0 if norm == "global" else i]
-            step = _rescale(d[i], d_norm, m_norm, rate, axes[i])
-            if isinstance(start_step, jax.Array) or start_step:
-                step = jnp.where(state.step < start_step, rate * widen(m[i]), step)
-            return step.astype(jnp.result_type(gradient))
+        def step(own: jax.Array, flag: bool, gradient: jax.Array) -> jax.Array:
+            result = next(grafted) if flag else rate * widen(own)
+            if flag and (isinstance(start_step, jax.Array) or start_step):
+                result = jnp.where(state.step < start_step, rate * widen(own), result)
+            return result.astype(jnp.result_type(gradient))
 
-        def record(old: PyTree, new: list[jax.Array]) -> PyTree:
-            for x, y in zip(new, jax.tree.leaves(old)):
-                scan_axes.check_state(x.shape, jnp.shape(y))
-            new = list(map(scan_axes.replicated, new))
-            return refill(old, buffers.cast_like(new, jax.tree.leaves(old)))
-
-        grafted = [graft_leaf(i, x) for i, x in enumerate(jax.tree.leaves(updates))]
-        m_norms = record(state.magnitude_norms, [x for x, _ in pairs])
-        d_norms = record(state.direction_norms, [x for _, x in pairs])
+        steps = list(map(step, whole, flags, jax.tree.leaves(updates)))
+        m_norms = _recorded(state.magnitude_norms, [x for x, _ in pairs])
+        d_norms = _recorded(state.direction_norms, [x for _, x in pairs])
         count = optax.safe_increment(state.step)
         new_state = GraftState(count, m_state, d_state, m_norms, d_norms)
-        return refill(updates, grafted), new_state
+        return refill(updates, steps), new_state
 
-    return transformation(init, update)
+    return transformation(init, update)._replace(init=init)  # init reads the metadata
+
+
+def _only(tree: PyTree, flags: list[bool]) -> PyTree:
+    """Without the other leaves or their boxes, as `optax.masked` shows a tree."""
+    left = iter(flags)
+
+    def keep(node: Any) -> Any:
+        return optax.MaskedNode() if jax.tree.leaves(node) and not next(left) else node
+
+    return jax.tree.map(keep, tree, is_leaf=is_box)
+
+
+def _recorded(old: PyTree, norms: list[jax.Array]) -> PyTree:
+    held = jax.tree.leaves(old)
+    for x, y in zip(norms, held):
+        scan_axes.check_state(x.shape, jnp.shape(y))
+    new = list(map(scan_axes.replicated, norms[: len(held)])) or held
+    return refill(old, buffers.cast_like(new, held))
 
 
 @jax.jit(static_argnums=4)
@@ -139,9 +196,15 @@ def _rescale(
     return widen(d) * along(divide(1, d_norm), d, axes) * along(rate * m_norm, d, axes)
 
 
-def _check_signs(magnitude: Any, direction: Any, params: PyTree) -> None:
-    found = (signs.of_updates(tx, params) for tx in (magnitude, direction))
-    for (path, _), m, d in zip(jax.tree.leaves_with_path(params), *found):
+def _check_signs(
+    magnitude: Any, direction: Any, params: PyTree, flags: list[bool]
+) -> None:
+    chosen = _only(params, flags)
+    found = (
+        signs.of_updates(magnitude, params)[flags],
+        signs.of_updates(direction, chosen),
+    )
+    for (path, _), m, d in zip(jax.tree.leaves_with_path(chosen), *found):
         if m * d < 0:
             down, up = ("magnitude", "direction")[:: int(d)]
             raise ValueError(

@@ -1,4 +1,10 @@
-"""Every transform, as a row that the shared suites run."""
+"""Every transform, as a row that the shared suites run.
+
+A row's `degree` is the power of the gradients' scale in the update: 0 if the method
+normalises them, and None if there is no such power. If identical rows g don't give g,
+add the length to `LENGTHS_FOR_IDENTICAL_ROWS` in `test_guarantees.py`. Once the suites
+pass, add the method to `LIKE_ANOTHER`, unless it brings a new kind of state.
+"""
 
 import dataclasses
 import functools
@@ -125,6 +131,10 @@ def first_leaf_only(params):
     return structure.unflatten(i == 0 for i in range(structure.num_leaves))
 
 
+def matrices(params):
+    return jax.tree.map(lambda x: jnp.ndim(x) > 1, params)
+
+
 graft = functools.partial(Row, factory=surgery.graft, stacked=False, descends=True)
 PARENTS = {"magnitude": optax.adam(0.03), "direction": optax.sgd(1.0, momentum=0.5)}
 WRAPPERS = [
@@ -160,6 +170,7 @@ WRAPPERS = [
         descends=True,
     ),
     graft("graft", options={**PARENTS, "start_step": 1}),
+    graft("graft_where", options={**PARENTS, "where": matrices}),
     graft("graft_global", options={**PARENTS, "norm": "global"}),
 ]
 TRANSFORMS = METHODS + ORDERINGS + WRAPPERS

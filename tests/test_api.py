@@ -93,6 +93,7 @@ def returning(kind):
 def test_the_catalog_has_every_transform_and_balancer():
     names = {row.name for row in TRANSFORMS} - {
         "graft_global",
+        "graft_where",
         "sketched_pair_grab",
         "own_method",
     }

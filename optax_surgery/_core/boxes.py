@@ -51,6 +51,19 @@ def unboxed(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> Any:
     return jax.tree.map(contents, tree, is_leaf=lambda x: is_box(x) or is_leaf(x))
 
 
+def metadata(box: Any) -> Mapping[str, Any]:
+    """That of an NNX variable, or of the bridge's box around one."""
+    return box.get_metadata() if is_variable(box) else getattr(box, "metadata", {})
+
+
+def axis_names(box: Any) -> tuple[Any, ...]:
+    """An entry for each leading axis: None, a name or a tuple of names."""
+    if hasattr(box, "unbox") and hasattr(box, "names"):
+        return tuple(box.names)
+    given = next(filter(None, map(metadata(box).get, _NNX_FIELDS)), ())
+    return (given,) if isinstance(given, str) else tuple(getattr(given, "spec", given))
+
+
 def without_hijax(tree: Any) -> Any:
     """With arrays for hijax variables, which is what Optax makes of them in a state."""
     if loaded_nnx() is None or not any(map(is_hijax, jax.tree.leaves(tree))):
@@ -86,10 +99,10 @@ def boxed_rows(param: Any, rows: jax.Array) -> Any:
         return rows
 
 
-def _metadata_of_rows(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def _metadata_of_rows(old: Mapping[str, Any]) -> dict[str, Any]:
     """From that of an NNX variable."""
-    named = (field for field in _NNX_FIELDS if metadata.get(field))
-    return {**metadata, **{field: with_row_axis(metadata[field]) for field in named}}
+    named = (field for field in _NNX_FIELDS if old.get(field))
+    return {**old, **{field: with_row_axis(old[field]) for field in named}}
 
 
 def with_row_axis(where: Any) -> Any:

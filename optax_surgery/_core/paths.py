@@ -110,7 +110,7 @@ def option_per_leaf(
         if not prefixes:
             raise ValueError(
                 f"{name} says nothing about {describe(path)}. Give a tree shaped like "
-                "params, or a prefix of one."
+                f"params, or a prefix of one, with a Python {kind.__name__} for it."
             )
         found.append(given[prefixes[0]])
     if unused:

@@ -1,16 +1,21 @@
 """Leaves that stack their layers along an axis, as a scan over layers makes them."""
 
+import re
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from itertools import compress, repeat
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from optax_surgery._core import meshes
+from optax_surgery._core import boxes, meshes
 from optax_surgery._core.norms import Axes
 from optax_surgery._core.paths import PyTree, describe, option_per_leaf
 
 ScanAxis: TypeAlias = PyTree | Callable[[PyTree], PyTree]
+
+# Flax records only an axis's name. These are what its own docs, T5X and MaxText choose.
+_LAYERS = re.compile(r"(\w+_)?(layers|repeats|blocks)(_\w+)?|layer|stack|scan")
 
 
 def check(scan_axis: ScanAxis) -> None:
@@ -21,11 +26,17 @@ def check(scan_axis: ScanAxis) -> None:
         )
 
 
-def read(scan_axis: ScanAxis, params: PyTree, one: bool = False) -> list[Axes]:
-    """Each leaf's axes, counted from the front and in rising order."""
+def read(
+    scan_axis: ScanAxis,
+    params: PyTree,
+    one: bool = False,
+    where: Sequence[bool] | None = None,
+) -> list[Axes]:
+    """Each leaf's axes, from the front and in rising order, for the leaves `where`."""
     given = option_per_leaf("scan_axis", scan_axis, params, int, several=True)
     found = []
-    for axes, (path, leaf) in zip(given, jax.tree.leaves_with_path(params)):
+    entries = zip(given, jax.tree.leaves_with_path(params))
+    for axes, (path, leaf) in compress(entries, where or repeat(True)):
         shape, ndim = jnp.shape(leaf), jnp.ndim(leaf)
         kept = {i % ndim for i in axes if -ndim <= i < ndim and shape[i]}
         if len(kept) < len(axes):
@@ -41,6 +52,30 @@ def read(scan_axis: ScanAxis, params: PyTree, one: bool = False) -> list[Axes]:
             )
         found.append(tuple(sorted(kept)))
     return found
+
+
+def from_metadata(params: PyTree) -> list[Axes]:
+    """Each leaf's axes that its Flax box names as those of layers."""
+
+    def of(box: Any, leaf: Any) -> Axes:
+        names, extra = boxes.axis_names(box), boxes.metadata(box)
+        own = extra.get("partition_name")
+        axes = [
+            i
+            for i, entry in enumerate(names)
+            if any(
+                x == own or _LAYERS.fullmatch(str(x)) for x in jax.tree.leaves(entry)
+            )
+        ]
+        if not axes and "param_scan_axis" in extra:  # MaxText's, if it names no axes
+            axes = [extra["param_scan_axis"]]
+        return tuple(i for i in axes if i < jnp.ndim(leaf) and jnp.shape(leaf)[i])
+
+    return [
+        of(node, leaf) if boxes.is_box(node) else ()
+        for node in jax.tree.leaves(params, is_leaf=boxes.is_box)
+        for leaf in jax.tree.leaves(boxes.unboxed(node))
+    ]
 
 
 def per_leaf(scan_axis: ScanAxis, params: PyTree) -> list[int | None]:

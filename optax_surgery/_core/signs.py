@@ -5,6 +5,7 @@ them apart. A run's own updates can't, since momentum, decay or noise may turn a
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,9 @@ import optax
 
 from optax_surgery._core.paths import PyTree
 
-# A schedule may start at 0, and an accumulator gives zeros until it is full.
-_MOST_STEPS = 16
+# How far ahead to look at each try. An accumulator gives zeros until it is full, and a
+# schedule may stay at 0 for any number of steps.
+_STEPS_SKIPPED = [0] * 16 + [2**i for i in range(4, 24)]
 
 
 def of_updates(tx: optax.GradientTransformationExtraArgs, params: PyTree) -> np.ndarray:
@@ -36,7 +38,8 @@ def _small_gradient(param: jax.Array) -> jax.Array:
 def _try_out(tx: optax.GradientTransformationExtraArgs, grads: PyTree) -> np.ndarray:
     params = jax.tree.map(jnp.zeros_like, grads)
     state, opposite = tx.init(params), jax.tree.map(jnp.negative, grads)
-    for _ in range(_MOST_STEPS):
+    for skipped in _STEPS_SKIPPED:
+        state = _later(state, skipped)
         # In the difference of the two, whatever ignores the gradient cancels.
         back, _ = tx.update(opposite, state, params, value=1.0)
         forth, state = tx.update(grads, state, params, value=1.0)
@@ -45,3 +48,10 @@ def _try_out(tx: optax.GradientTransformationExtraArgs, grads: PyTree) -> np.nda
         if (signs := np.nan_to_num(np.sign(slopes))).any():
             break
     return signs
+
+
+def _later(state: PyTree, steps: int) -> PyTree:
+    def advance(path: Any, x: Any) -> Any:
+        return x + steps if path and getattr(path[-1], "name", "") == "count" else x
+
+    return jax.tree.map_with_path(advance, state)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.tree_util import GetAttrKey
 
 from optax_surgery._core import arguments, task_record
+from optax_surgery._core.labelled_norms import is_label
 from optax_surgery._core.numerics import divide, nan_where
 from optax_surgery._core.paths import PyTree, bare_leaves, map_nodes, names
 from optax_surgery._core.task_record import Found
@@ -20,7 +22,7 @@ _COUNTS = ("steps_at_floor", "steps_at_ceiling", "broken_rows")
 _BY_TARGET = ("has_signal", "broken_target_rows")
 _TASK_FIELDS = ("task_weights", "task_norms", "task_cosines", *_COUNTS, *_BY_TARGET)
 _FIELDS = (*_TASK_FIELDS, "magnitude_norms", "direction_norms", "asked_weights")
-_LOGGED_FIELDS = (*_TASK_FIELDS, "asked_weights", "graft_ratio")
+_LOGGED_FIELDS = (*_TASK_FIELDS, "asked_weights", "graft_ratio", "graft_layers")
 
 Name = tuple[str, ...]
 
@@ -39,10 +41,14 @@ def metrics(
     """The last step's diagnostics as a flat dict of scalars, for a logger.
 
     The keys are `task_weights/<task>`, `task_norms/<task>`,
-    `task_cosines/<task>/<other>`, `steps_at_floor/<task>`, `steps_at_ceiling/<task>`
-    and `graft_ratio/<leaf>`. Under `per_leaf`, the leaf's path comes last, and then any
-    layer's index. If the state holds a field twice, its keys start with its place in
-    the state.
+    `task_cosines/<task>/<other>`, `steps_at_floor/<task>` and
+    `steps_at_ceiling/<task>`. Under `per_leaf`, the leaf's path comes last, and then
+    any layer's index. If the state holds a field twice, its keys start with its place
+    in the state.
+
+    A graft has `graft_ratio/<leaf>/<layer>`, by which it stretched the direction, and
+    `graft_layers/<leaf>`, the number of step sizes in that leaf: 1 if it was read as
+    one layer, and 0 if it isn't grafted.
 
     A steered mixture has `task_weights/<source>`, the part of that which is for each
     target, `asked_weights/<source>/<target>`, and `has_signal/<target>`, which is 1
@@ -76,9 +82,9 @@ def metrics(
     records = task_record.find(opt_state)
     if not fields:
         raise ValueError(
-            "opt_state holds no diagnostics. Pass the state of an optimizer with a "
-            "multi-task aggregator or a graft in it, or of a loss balancer, or the "
-            "result of task_stats. To judge an ordering, use herding_bound."
+            "opt_state holds no diagnostics. Pass the state of an aggregator that "
+            "weights whole rows, a graft or a loss balancer, or the result of "
+            "task_stats. To judge an ordering, use herding_bound."
         )
     scalars = {}
     for (owner, field), arrays in fields.items():
@@ -88,7 +94,7 @@ def metrics(
             labels = None if field in _BY_TARGET else task_names
             entries = _by_task(field, arrays, record, labels, summary)
         elif field == "magnitude_norms":
-            entries = _by_layer(graft_ratios(arrays, fields[owner, "direction_norms"]))
+            entries = _by_layer(arrays, fields[owner, "direction_norms"])
         elif field == "asked_weights" and not summary:
             entries = _by_target(arrays[()], owner, records, task_names)
         else:
@@ -111,16 +117,22 @@ def split_name(key: str) -> LoggedName | None:
 def read_fields(opt_state: PyTree) -> dict[tuple[Name, str], dict[Name, Any]]:
     """Maps `(place in the state, field)` to that field's arrays by leaf."""
     fields: dict[tuple[Name, str], dict[Name, Any]] = {}
-    for path, array in bare_leaves(opt_state):
+    for path, array in bare_leaves(opt_state, _is_masked):
         for i, key in enumerate(path):
             if isinstance(key, GetAttrKey) and key.name in _FIELDS:
                 arrays = fields.setdefault((names(path[:i]), key.name), {})
-                arrays[names(path[i + 1 :])] = array
+                leaf = names(path[i + 1 :])
+                if key.name not in _TASK_FIELDS or not _is_masked(array):
+                    arrays[tuple(x for x in leaf if not is_label(x))] = array
                 break
     # One transfer for the lot; slicing on the device would dispatch once per scalar.
     traced = any(map(arguments.is_traced, jax.tree.leaves(fields)))
     held = fields.values() if traced else jax.device_get(list(fields.values()))
     return {key: dict(_layers_as_leaves(key[1], x)) for key, x in zip(fields, held)}
+
+
+def _is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
 
 
 def _layers_as_leaves(field: str, arrays: dict[Name, Any]) -> Iterator[Any]:
@@ -134,7 +146,8 @@ def _layers_as_leaves(field: str, arrays: dict[Name, Any]) -> Iterator[Any]:
 
 
 def graft_ratios(magnitudes: dict[Name, Any], directions: dict[Name, Any]) -> Any:
-    ratios = {name: divide(magnitudes[name], directions[name]) for name in magnitudes}
+    grafted = (name for name, x in magnitudes.items() if not _is_masked(x))
+    ratios = {name: divide(magnitudes[name], directions[name]) for name in grafted}
     traced = any(map(arguments.is_traced, ratios.values()))
     return ratios if traced else jax.device_get(ratios)
 
@@ -261,7 +274,12 @@ def as_state(tree: PyTree) -> PyTree:
     return map_nodes(probe, lambda x: isinstance(x, TaskStats), tree)
 
 
-def _by_layer(ratios: dict[Name, Any]) -> Iterator[Any]:
+def _by_layer(
+    magnitudes: dict[Name, Any], directions: dict[Name, Any]
+) -> Iterator[Any]:
+    ratios = graft_ratios(magnitudes, directions)
+    for leaf in magnitudes:
+        yield ("graft_layers", *leaf), ratios[leaf].size if leaf in ratios else 0
     for leaf, array in ratios.items():
         for index in np.ndindex(array.shape):
             yield ("graft_ratio", *leaf, *map(str, index)), array[index]

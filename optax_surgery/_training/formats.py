@@ -1,11 +1,20 @@
 """How states were laid out in formats 1 and 2, and how they become today's.
 
 A state is known by its fields, since `nnx.state` turns its class into a mapping.
+
+Format 2 put some kinds of partitioning box around the stacked state of `multi_steps`
+and `excess_mtl`. Format 3 has every kind, a record of the tasks, the fields in
+`_CHANGES` and `_ADDED`, and a graft's norms for each layer that metadata names.
+
+Two things in an older `amortized` or `gradient_balancer` state depend on options that
+it doesn't hold. A pending measurement is taken to follow a jump, and missed ones are
+counted as at the default `decay`. Either may move an extra measurement.
 """
 
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +24,7 @@ import numpy as np
 from jax import lax
 
 from optax_surgery._core.boxes import is_box, unboxed
+from optax_surgery._core.labelled_norms import is_labelled
 from optax_surgery._core.numerics import divide
 from optax_surgery._core.paths import PyTree, children, map_nodes, refill
 from optax_surgery._core.task_record import is_record
@@ -155,7 +165,24 @@ def layouts(target: PyTree) -> Iterator[PyTree]:
     stacked: list[PyTree] = []
     _older(target, stacked.append)
     for choice in itertools.product(*map(_with_fewer_boxes, stacked)):
-        yield _older(target, functools.partial(next, iter(choice)))
+        yield _older(_with_whole_norms(target), functools.partial(next, iter(choice)))
+
+
+def _with_whole_norms(target: PyTree) -> PyTree:
+    """`graft` didn't read metadata, so it kept one norm for all of a leaf's layers."""
+
+    def whole(norms: Mapping[str, Any]) -> Any:
+        return jax.tree.map(lambda x: np.zeros((), x.dtype), *norms.values())
+
+    return map_nodes(whole, is_labelled, target)
+
+
+def _shared_among_layers(norms: Mapping[str, Any], whole: Any) -> Any:
+    """In equal parts, which keep the leaf's norm and the ratio that was applied."""
+    (like,), (total,) = jax.tree.leaves(norms), jax.tree.leaves(whole)
+    return refill(
+        norms, [jnp.full(like.shape, total / math.sqrt(like.size), like.dtype)]
+    )
 
 
 def _with_fewer_boxes(stacked: PyTree) -> list[PyTree]:
@@ -189,7 +216,11 @@ def _older(tree: PyTree, box: Callable[[PyTree], PyTree]) -> PyTree:
 
 def upgraded(target: PyTree, old: PyTree) -> PyTree:
     """`old`, in one of the `layouts` of `target`, as that is. The records are its."""
+    state = _upgraded(_with_whole_norms(target), old)
+    return map_nodes(_shared_among_layers, is_labelled, target, state)
 
+
+def _upgraded(target: PyTree, old: PyTree) -> PyTree:
     def convert(state: Any, saved: Any) -> Any:
         fields, before = _fields(state), _fields(saved)
         # Under `per_leaf`, each field has an array for each leaf.
@@ -210,7 +241,7 @@ def upgraded(target: PyTree, old: PyTree) -> PyTree:
             if name in _STACKED:
                 fields[name] = refill(fields[name], jax.tree.leaves(x))
             else:
-                fields[name] = upgraded(fields[name], x)
+                fields[name] = _upgraded(fields[name], x)
         is_mapping = isinstance(state, Mapping)
         return type(state)(fields) if is_mapping else type(state)(**fields)
 

@@ -64,7 +64,7 @@ def test_logged_names_keep_value_and_lose_the_box(kind, box):
     tx = surgery.graft(optax.sgd(2.0), optax.sgd(1.0), scan_axis=kind(None, 0))
     assert set(surgery.metrics(tx.update(grads, tx.init(grads))[1])) == {
         f"graft_ratio/{name}" for name in ("policy", "value/0", "value/1")
-    }
+    } | {"graft_layers/policy", "graft_layers/value"}
 
     f = surgery.value_and_task_grads(lambda p: sum(jax.tree.leaves(p)), lazy=True)
     assert set(surgery.explain_lazy(f(grads)[1])) == {"policy", "value"}

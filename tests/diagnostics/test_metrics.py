@@ -24,6 +24,7 @@ def test_surgery_and_grafting_by_name():
         **{f"task_norms/{name}": 5 for name in "xy"},
         "task_cosines/x/y": 0,
         **{f"graft_ratio/{name}": 3 for name in "ab"},
+        **{f"graft_layers/{name}": 1 for name in "ab"},
     }
     logged = surgery.metrics(state, task_names={"y": 0.0, "x": 0.0})
     assert logged == pytest.approx(expected)

@@ -175,13 +175,21 @@ def test_debug_nans_finds_none_in_clean_input(row):
 def test_tree_map_params_sees_only_what_is_shaped_like_the_parameters(row):
     params = random_tree(99, {"a": (3, 2), "b": (5,)})
 
+    def is_masked(node):
+        return isinstance(node, optax.MaskedNode)
+
     def check(leaf, param):
-        assert leaf is None or leaf.shape == param.shape
+        assert leaf is None or is_masked(leaf) or leaf.shape == param.shape
         return "param"
 
     state = jax.eval_shape(row.tx.init, params)
     kinds = optax.tree_map_params(
-        row.tx, check, state, params, transform_non_params=lambda _: "other"
+        row.tx,
+        check,
+        state,
+        params,
+        transform_non_params=lambda _: "other",
+        is_leaf=is_masked,
     )
     found = jax.tree.leaves(kinds).count("param")
     assert found == 2 * sum(x.shape == (3, 2) for x in jax.tree.leaves(state))

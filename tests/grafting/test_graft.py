@@ -208,6 +208,7 @@ DESCEND = {
     "adam": optax.adam(0.1),
     "decay": optax.adamw(0.1, weight_decay=1e6),
     "warm-up": optax.adam(WARM_UP),
+    "delayed": optax.adam(optax.linear_schedule(0, 0.1, 10, transition_begin=5000)),
     "accumulated": optax.MultiSteps(optax.sgd(0.1), 4),
     "noise": optax.noisy_sgd(0.1, eta=1e4, key=0),
     "lamb": optax.lamb(0.1),

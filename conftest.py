@@ -51,6 +51,7 @@ DEPEND_ON_JAX = (
     "tests/every_transform/test_no_recompiling.py",
     "tests/grafting/",
     "tests/kernels/",
+    "tests/ordering/test_before_training.py",
     "tests/rows/",
     "tests/sharded/",
     "tests/test_api.py",

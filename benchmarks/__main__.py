@@ -17,6 +17,7 @@ from benchmarks import (
     steering,
     steps,
     timing,
+    token_order,
     unrolled,
 )
 
@@ -31,7 +32,7 @@ SUITES = {
     "ntk": pinn.ntk_weights,
 }
 NAMES = [*SUITES, "balancer", "lazy", "deep", "mixtures", "solvers"]
-NAMES += ["steering", "compiling", "unrolled"]
+NAMES += ["steering", "compiling", "unrolled", "token_order"]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -57,6 +58,7 @@ def main(argv: list[str] | None = None) -> None:
         "steering": lambda: steering.report(args.seconds),
         "compiling": compiling.report,
         "unrolled": unrolled.report,
+        "token_order": token_order.report,
     }
     for name in args.names or [x for x in NAMES if not (on_cpu and x == "deep")]:
         if name in reports:

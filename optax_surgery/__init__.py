@@ -20,6 +20,7 @@ from optax_surgery._balancing.scalarizations import (
     random_loss_weights,
     smooth_tchebycheff,
 )
+from optax_surgery._diagnostics.findings import Survey
 from optax_surgery._diagnostics.metrics import metrics
 from optax_surgery._diagnostics.survey import survey
 from optax_surgery._grafting import graft
@@ -48,17 +49,22 @@ from optax_surgery._multitask.methods.weight_by_gram import weight_by_gram
 from optax_surgery._multitask.wrappers.amortized import amortized
 from optax_surgery._multitask.wrappers.crmogm import crmogm
 from optax_surgery._multitask.wrappers.features import FeatureSurgery, feature_surgery
-from optax_surgery._multitask.wrappers.gradient_balancer import gradient_balancer
+from optax_surgery._multitask.wrappers.gradient_balancer import (
+    GradientBalancer,
+    gradient_balancer,
+)
 from optax_surgery._multitask.wrappers.measure_on import measure_on
 from optax_surgery._multitask.wrappers.multi_steps import multi_steps
 from optax_surgery._multitask.wrappers.penalties import with_penalties
 from optax_surgery._multitask.wrappers.per_leaf import per_leaf
 from optax_surgery._multitask.wrappers.shared_only import shared_only
 from optax_surgery._ordering.epochs import epoch_batches, example_order, next_epoch
+from optax_surgery._ordering.features import herding_order
 from optax_surgery._ordering.grab import grab
 from optax_surgery._ordering.herding import herding_bound
 from optax_surgery._ordering.pairs import cd_grab, pair_grab
 from optax_surgery._ordering.reshuffle import reshuffle
+from optax_surgery._ordering.tokens import token_order
 from optax_surgery._rows.explain import explain_lazy
 from optax_surgery._rows.geometry import TaskStats
 from optax_surgery._rows.products import (
@@ -99,10 +105,12 @@ __all__ = [
     "Aggregator",
     "BalancerState",
     "FeatureSurgery",
+    "GradientBalancer",
     "LossBalancer",
     "Selection",
     "SteeredFeed",
     "SteeredMixture",
+    "Survey",
     "TaskSampler",
     "TaskStats",
     "aligned_mtl",
@@ -141,6 +149,7 @@ __all__ = [
     "graft",
     "gram",
     "herding_bound",
+    "herding_order",
     "imtl_g",
     "imtl_l",
     "inner",
@@ -179,6 +188,7 @@ __all__ = [
     "task_sampler",
     "task_stats",
     "to_dense",
+    "token_order",
     "trimmed_mean",
     "uncertainty_weighting",
     "uniform_sampler",

@@ -57,14 +57,17 @@ def test_each_published_method_cites_and_links_its_paper():
 def test_the_types_are_those_of_the_results():
     balancer, sampler = surgery.famo(2), surgery.uniform_sampler(2)
     steering = surgery.steered_mixture([1], 1)
+    rows = list(np.random.default_rng(0).normal(size=(8, 2, 3)))
     examples = {
         "Aggregator": surgery.pcgrad(2),
         "BalancerState": balancer.init(),
         "FeatureSurgery": surgery.feature_surgery(abs, abs, surgery.pcgrad(2)),
+        "GradientBalancer": surgery.gradient_balancer(surgery.pcgrad(2)),
         "LossBalancer": balancer,
         "Selection": sampler.selection(1, 1),
         "SteeredFeed": surgery.steered_feed(steering, abs, [[0]], [[0]], batch_size=1),
         "SteeredMixture": steering,
+        "Survey": surgery.survey(lambda _, x: (x[:, 0], x), np.zeros(3), rows),
         "TaskSampler": sampler,
         "TaskStats": surgery.task_stats(np.eye(2)),
     }

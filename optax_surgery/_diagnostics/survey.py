@@ -1,7 +1,5 @@
 """Runs a gradient function over some batches, and keeps a sketch of each row."""
 
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -10,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_surgery._autodiff.modules import has_objects
-from optax_surgery._core import arguments, meshes, prng
+from optax_surgery._core import arguments, meshes, prng, progress
 from optax_surgery._core.boxes import loaded_nnx
 from optax_surgery._core.numerics import promoting
 from optax_surgery._core.paths import PyTree, children
@@ -21,8 +19,6 @@ from optax_surgery._diagnostics.repeats import Repeats
 from optax_surgery._diagnostics.tally import Tally
 from optax_surgery._rows.reading import read, read_mask
 from optax_surgery._rows.summaries import sketch_rows
-
-_FIRST_WAIT, _LONGEST_WAIT = 2.0, 30.0  # seconds between lines of progress
 
 
 def survey(
@@ -44,6 +40,13 @@ def survey(
     gradients from different batches, whose noise is independent. So the batches must
     be drawn independently, and share no examples. Within a batch, the tasks may. A
     whole batch that comes again is left out.
+
+    The printed sentences say that two lengths differ if one is twice the other, and
+    that tasks are unrelated if their cosine is surely within 0.1 of 0. They report a
+    conflict at about two standard errors, or more if there are many pairs, and say when
+    noise makes one task's gradient twice as long as another's. A length that can't be
+    told from 0 is shown as a bound, and has no cosines. The batches that have a task
+    count equally for it, whatever their sizes.
 
     It compiles `value_and_grads` itself, and can't be called under `jit`. A long run
     reports its progress on stderr.
@@ -217,9 +220,7 @@ def _names(own: Any, losses: PyTree, task_names: Any, count: int) -> list[str]:
 
 def _with_progress(batches: Iterable[Any]) -> Iterator[Any]:
     total = f" of {len(batches):,}" if isinstance(batches, Sized) else ""
-    start, due = time.monotonic(), _FIRST_WAIT
+    report = progress.reporter("survey")
     for done, batch in enumerate(batches, 1):
         yield batch
-        if (spent := time.monotonic() - start) > due:
-            print(f"survey: {done:,}{total} batches in {spent:.0f} s", file=sys.stderr)
-            due = spent + min(spent, _LONGEST_WAIT)
+        report(f"{done:,}{total} batches")

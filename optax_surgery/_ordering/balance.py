@@ -28,6 +28,21 @@ _COPIED_SHARE, _COPIED_BYTES = 1 / 8, 2**20
 _CACHED_WIDTH = 2**17
 
 
+def signs_in_turn(
+    overlap: Callable[[jax.Array, Any], jax.Array],
+    added: Callable[[jax.Array, jax.Array, Any], jax.Array],
+    total: jax.Array,
+    vectors: Any,
+) -> jax.Array:
+    """The rule itself. `overlap(s, c)` is s . c; `added(s, sign, c)` is the next s."""
+
+    def choose(total: jax.Array, vector: Any) -> tuple[jax.Array, jax.Array]:
+        sign = jnp.where(overlap(total, vector) <= 0, 1, -1).astype(total.dtype)
+        return added(total, sign, vector), sign
+
+    return lax.scan(choose, total, vectors)[1]
+
+
 def balance(
     rows: Colocated,
     vectors_at: Callable[[jax.Array], Colocated],
@@ -95,12 +110,13 @@ def _balance_block(vectors: Colocated, live: jax.Array, total: Vector) -> Any:
     # Each vector's products may keep its own scale, but not the other's.
     gram *= scale[:, None]
 
-    def choose(overlaps: jax.Array, row: Any) -> tuple[jax.Array, jax.Array]:
-        i, products = row
-        sign = jnp.where(overlaps[i] <= 0, 1, -1).astype(overlaps.dtype)
-        return overlaps + sign * products, sign
-
+    # The sum is held as its inner products with the block's vectors.
     gram = jnp.where(live[:, None], gram, 0)
-    signs = lax.scan(choose, overlaps, (jnp.arange(len(live)), gram))[1]
+    signs = signs_in_turn(
+        lambda overlaps, row: overlaps[row[0]],
+        lambda overlaps, sign, row: overlaps + sign * row[1],
+        overlaps,
+        (jnp.arange(len(live)), gram),
+    )
     signs = jnp.where(live, signs, 0)
     return buffers.add(total, vectors.combine(signs, live)), signs.astype(jnp.int8)

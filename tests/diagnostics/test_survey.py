@@ -11,6 +11,7 @@ from scipy import stats
 from sklearn.datasets import load_digits
 
 import optax_surgery as surgery
+from optax_surgery._core import progress
 from optax_surgery._diagnostics import survey as running
 from optax_surgery._diagnostics.findings import Survey
 from optax_surgery._diagnostics.tally import GROUPS, Tally, standard_errors
@@ -424,7 +425,7 @@ def test_only_a_long_run_shows_progress(capsys, monkeypatch):
             self.monotonic = itertools.count(0, tick).__next__
 
     for tick, expected in ((0.01, ""), (1, "survey: 3 of 5 batches in 3 s\n")):
-        monkeypatch.setattr(running, "time", Clock(tick))
+        monkeypatch.setattr(progress, "time", Clock(tick))
         of_rows(draws(0, PAIR, 1, 5, 4))
         assert capsys.readouterr() == ("", expected)
 

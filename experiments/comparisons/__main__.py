@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,6 +24,7 @@ from experiments.comparisons import (
     protocol,
     report,
     text_ordering,
+    token_ordering,
     word_features,
 )
 from experiments.comparisons.steering import adapter, contest, models, texts
@@ -57,11 +58,19 @@ COMPARISONS = {
     "ordering_logistic": Comparison(
         lambda: ordering.problem(mnist.load(), ()), ordering.BUDGET, report.ordering
     ),
+    "ordering_decay": Comparison(
+        lambda: ordering.problem(mnist.load(), (), decay=True),
+        ordering.BUDGET,
+        report.ordering,
+    ),
     "ordering_mlp": Comparison(
         lambda: ordering.problem(mnist.load(), (32,)), ordering.BUDGET, report.ordering
     ),
     "grafting": Comparison(
-        lambda: grafting.problem(mnist.load()), grafting.BUDGET, report.grafting
+        lambda: grafting.problem(texts.wikipedia()),
+        grafting.BUDGET,
+        report.grafting,
+        timing_rounds=2,
     ),
     "transformer_mixtures": Comparison(
         lambda: mixtures.problem(corpus.load()),
@@ -76,12 +85,40 @@ COMPARISONS = {
         timing_rounds=10,
     ),
 }
-STEERED = {
-    "steering_mlp": models.mlp,
-    "steering_transformer": models.transformer,
-    "steering_pretrained": adapter.setting,
+
+
+class Contest(NamedTuple):
+    """A comparison with a protocol of its own, whose costs aren't timed."""
+
+    compete: Callable[[], dict[str, Any]]
+    report: Callable[[dict[str, Any]], report.Report]
+
+
+def _steered(setting: Callable[..., Setting]) -> Contest:
+    return Contest(
+        lambda: contest.compete(setting(texts.load(), texts.TARGETS)),
+        steering_report.report,
+    )
+
+
+def _ordered(setting: Callable[[bytes], token_ordering.Setting]) -> Contest:
+    return Contest(
+        lambda: token_ordering.compete(
+            setting(corpus.without_repeats(texts.wikipedia()))
+        ),
+        token_ordering.report,
+    )
+
+
+CONTESTS = {
+    "steering_mlp": _steered(models.mlp),
+    "steering_transformer": _steered(models.transformer),
+    "steering_pretrained": _steered(adapter.setting),
+    "token_order_bytes": _ordered(token_ordering.with_bytes),
+    "token_order_subwords": _ordered(token_ordering.with_subwords),
+    "token_order_pretrained": _ordered(token_ordering.pretrained),
 }
-NAMES = [*COMPARISONS, *STEERED]
+NAMES = [*COMPARISONS, *CONTESTS]
 
 
 def run(comparison: Comparison, stem: Path, costs_only: bool = False) -> str:
@@ -91,7 +128,8 @@ def run(comparison: Comparison, stem: Path, costs_only: bool = False) -> str:
         results = {}
         for name in problem.contenders:
             print(f"Tuning and training {name}", flush=True)
-            results[name] = protocol.compete(problem, name, comparison.budget)
+            given = results.get(problem.tuned_first, {}).get("options", {})
+            results[name] = protocol.compete(problem, name, comparison.budget, **given)
         saved.write_text(json.dumps(results))
 
     results = json.loads(saved.read_text())
@@ -112,13 +150,12 @@ def run(comparison: Comparison, stem: Path, costs_only: bool = False) -> str:
     return written.tables
 
 
-def steer(setting: Callable[..., Setting], stem: Path, costs_only: bool = False) -> str:
-    """The same for a steered mixture, whose cost is counted and not timed."""
+def hold(held: Contest, stem: Path, costs_only: bool = False) -> str:
+    """The same for a `Contest`."""
     saved = stem.with_suffix(".json")
     if not costs_only:
-        results = contest.compete(setting(texts.load(), texts.TARGETS))
-        saved.write_text(json.dumps(results))
-    written = steering_report.report(json.loads(saved.read_text()))
+        saved.write_text(json.dumps(held.compete()))
+    written = held.report(json.loads(saved.read_text()))
     written.save(stem)
     return written.tables
 
@@ -148,8 +185,8 @@ def main(argv: list[str] | None = None) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     for name, stem in stems.items():
         print(f"## {name}\n", flush=True)
-        if name in STEERED:
-            tables = steer(STEERED[name], stem, args.costs_only)
+        if name in CONTESTS:
+            tables = hold(CONTESTS[name], stem, args.costs_only)
         else:
             tables = run(COMPARISONS[name], stem, args.costs_only)
         print(f"\n{tables}\nWrote {stem}.md and {stem}.png\n", flush=True)

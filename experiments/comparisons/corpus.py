@@ -40,15 +40,15 @@ def without_repeats(text: bytes) -> bytes:
     return b"".join(kept)
 
 
-def split(text: bytes, size: int) -> Splits:
+def split(text: bytes, size: int, held_out: int = HELD_OUT) -> Splits:
     """Deals out the text's passages at random, `size` of them for training."""
     stream = np.frombuffer(without_repeats(text), np.uint8)
     passages = stream[: len(stream) // PASSAGE * PASSAGE].reshape(-1, PASSAGE)
-    needed = size + 2 * HELD_OUT
+    needed = size + 2 * held_out
     if len(passages) < needed:
         raise ValueError(f"The text has {len(passages)} passages, and needs {needed}.")
     dealt = np.random.default_rng(0).permutation(passages)[:needed]
-    return Splits(*np.split(dealt, [size, size + HELD_OUT]))
+    return Splits(*np.split(dealt, [size, size + held_out]))
 
 
 def load() -> Splits:

@@ -38,7 +38,11 @@ def passages_loss(params: Any, passages: jax.Array) -> jax.Array:
     return jax.lax.map(lambda x: loss(params, x.reshape(-1, LENGTH)), passages).mean()
 
 
-def adam(learning_rate: float, total_steps: int) -> optax.GradientTransformation:
-    # The schedule can't take a traced peak.
+def schedule(peak: float, total_steps: int) -> optax.Schedule:
+    # Optax's can't take a traced peak.
     shape = optax.warmup_cosine_decay_schedule(0, 1, total_steps // 10, total_steps)
-    return optax.adam(lambda step: learning_rate * shape(step))
+    return lambda step: peak * shape(step)
+
+
+def adam(learning_rate: float, total_steps: int) -> optax.GradientTransformation:
+    return optax.adam(schedule(learning_rate, total_steps))

@@ -14,10 +14,11 @@ BUDGET = Budget(trials=5, tuning_seeds=2, seeds=5)
 BATCH_SIZE, WEIGHT_DECAY = 16, 1e-3
 
 
-def learner(ordering, num_examples, key, learning_rate) -> Learner:
+def learner(ordering, num_examples, shape, key, learning_rate) -> Learner:
     order = ordering(num_examples, key=key)
     sgd = optax.chain(
-        optax.add_decayed_weights(WEIGHT_DECAY), optax.sgd(learning_rate, momentum=0.9)
+        optax.add_decayed_weights(WEIGHT_DECAY),
+        optax.sgd(lambda step: learning_rate * shape(step), momentum=0.9),
     )
     example_grads = surgery.value_and_example_grads(mnist.loss, factored=True)
 
@@ -47,16 +48,20 @@ def learner(ordering, num_examples, key, learning_rate) -> Learner:
     return Learner(lambda params: (order.init(params), sgd.init(params)), epoch)
 
 
-def problem(data: Splits, hidden: tuple[int, ...], epochs: int = 20) -> Problem:
+def problem(
+    data: Splits, hidden: tuple[int, ...], epochs: int = 20, decay: bool = False
+) -> Problem:
     """With no hidden layer, this is logistic regression."""
     count, pixels = data.train[0].shape
+    steps = -(-count // BATCH_SIZE)
+    shape = optax.cosine_decay_schedule(1, epochs * steps, alpha=0 if decay else 1)
+    rates = (0.01, 0.16) if decay else (0.0025, 0.04)
     contenders = {
         ordering.__name__: Contender(
-            functools.partial(learner, ordering, count), learning_rate=(0.0025, 0.04)
+            functools.partial(learner, ordering, count, shape), learning_rate=rates
         )
         for ordering in (surgery.reshuffle, surgery.grab, surgery.pair_grab)
     }
     init = functools.partial(mlp.init, widths=(pixels, *hidden, 10))
     evaluate = mnist.evaluator(data.train, WEIGHT_DECAY)
-    steps = -(-count // BATCH_SIZE)
     return Problem(data, init, evaluate, "loss", contenders, epochs, steps)

@@ -43,7 +43,8 @@ class Problem(NamedTuple):
 
     `proxies` don't compete. They are runs that contenders make before their own, and
     `earlier_runs` names those of each contender, so that it is charged for them.
-    Without `has_curves`, only a run's last epoch is evaluated.
+    Without `has_curves`, only a run's last epoch is evaluated. The options found for
+    `tuned_first`, which must be the first contender, are given to all the others.
     """
 
     data: Splits
@@ -56,6 +57,7 @@ class Problem(NamedTuple):
     proxies: Mapping[str, Contender] = {}
     earlier_runs: Mapping[str, tuple[str, ...]] = {}
     has_curves: bool = True
+    tuned_first: str | None = None
 
 
 class Budget(NamedTuple):
@@ -94,7 +96,9 @@ def train(problem: Problem, name: str, options: Options, seed: int) -> Iterator[
     return (params for params, _ in run(problem, name, options, jax.random.key(seed)))
 
 
-def tune(problem: Problem, name: str, budget: Budget) -> list[dict[str, Any]]:
+def tune(
+    problem: Problem, name: str, budget: Budget, **given: float
+) -> list[dict[str, Any]]:
     """Every trial's options and mean validation score, the best first."""
 
     def score(options: Options, seed: int) -> float:
@@ -107,15 +111,20 @@ def tune(problem: Problem, name: str, budget: Budget) -> list[dict[str, Any]]:
     seeds = range(budget.seeds, budget.seeds + budget.tuning_seeds)
     trials = [
         {"options": options, "score": np.mean([score(options, s) for s in seeds])}
-        for options in candidates(problem.contenders[name].space, budget.trials)
+        for own in candidates(problem.contenders[name].space, budget.trials)
+        for options in [given | own]
     ]
     return sorted(trials, key=lambda trial: trial["score"])
 
 
-def compete(problem: Problem, name: str, budget: Budget) -> dict[str, Any]:
+def compete(
+    problem: Problem, name: str, budget: Budget, **given: float
+) -> dict[str, Any]:
     """The trials, and the best one's test figures, each `[seeds, epochs]`."""
-    trials = tune(problem, name, budget) if problem.contenders[name].space else []
-    options = trials[0]["options"] if trials else {}
+    trials = (
+        tune(problem, name, budget, **given) if problem.contenders[name].space else []
+    )
+    options = trials[0]["options"] if trials else given
     first = 0 if problem.has_curves else problem.epochs - 1
     runs = [
         [

@@ -187,24 +187,14 @@ def mixtures(entries: Entries) -> Report:
 
 
 def grafting(entries: Entries) -> Report:
-    columns = {
-        "Test error, %": ("error", 100, 1),
-        "Test loss": ("loss", 1, 3),
-        "Training loss": ("objective", 1, 4),
-    }
-    judged = {f"Error against `{x}`": ("error", x) for x in ("sgd", "adam")}
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    training, held_out = figure.subplots(1, 2)
-    for name, entry in entries.items():
-        objective = entry.curve("objective")
-        epochs = np.arange(1, objective.shape[1] + 1)
-        band(training, epochs, objective, name)
-        band(held_out, epochs, 100 * entry.curve("error"), name)
-    training.set(xlabel="epoch", ylabel="training loss", yscale="log")
-    held_out.set(xlabel="epoch", ylabel="test error, %")
-    training.legend()
-    _whole_epochs(training, held_out)
-    return Report(summary(entries, columns, judged, "sgd"), figure)
+    judged = {f"Against `{x}`": ("loss", x) for x in ("adam", "muon, tuned")}
+    figure = Figure(figsize=(6, 2.4), layout="constrained")
+    ax = figure.subplots()
+    _dots(ax, entries, "loss", 1)
+    ax.set_xlabel("test loss in nats a byte, a dot for each seed (lower is better)")
+    return Report(
+        summary(entries, {"Test loss": ("loss", 1, 3)}, judged, "adam"), figure
+    )
 
 
 def _ranked(entries: Entries, figure: str) -> Entries:

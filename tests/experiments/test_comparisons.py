@@ -13,7 +13,6 @@ from sklearn.datasets import load_digits
 import optax_surgery as surgery
 from experiments.comparisons import (
     digits,
-    grafting,
     helmholtz,
     mnist,
     ordering,
@@ -165,12 +164,12 @@ def test_grab_starts_as_the_plain_baseline_and_ends_lower(small_digits):
 
 
 def test_a_whole_comparison_and_then_its_costs_alone(small_digits, tmp_path):
-    problem = grafting.problem(small_digits, epochs=5)
-    comparison = Comparison(lambda: problem, protocol.Budget(3, 1, 2), report.grafting)
-    stem = tmp_path / "grafting"
+    problem = ordering.problem(small_digits, (), epochs=5)
+    comparison = Comparison(lambda: problem, protocol.Budget(3, 1, 2), report.ordering)
+    stem = tmp_path / "ordering"
     first = run(comparison, stem)
     results = json.loads(stem.with_suffix(".json").read_text())
-    assert list(results) == ["sgd", "adam", "graft"]
+    assert list(results) == ["reshuffle", "grab", "pair_grab"]
     for result in results.values():
         assert len(result["trials"]) == 3
         assert np.array(result["curves"]["error"])[:, -1].max() < 0.15

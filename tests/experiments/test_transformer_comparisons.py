@@ -1,6 +1,7 @@
 """The comparisons on text: their data, their mixtures, and a few steps of each kind."""
 
 import itertools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,14 @@ import pytest
 
 from experiments.comparisons import (
     corpus,
+    grafting,
     language,
+    last_block,
     mixtures,
     protocol,
     report,
     text_ordering,
+    token_ordering,
 )
 from experiments.comparisons.__main__ import Comparison, run
 
@@ -133,6 +137,44 @@ def test_sketched_grab_parts_from_reshuffling_after_an_epoch(text, bigrams):
     )
     np.testing.assert_allclose(grab[0], plain[0], atol=1e-4)
     assert np.abs(grab[1] - plain[1]).max() > 1e-3
+
+
+@pytest.mark.long
+def test_the_graft_takes_adams_tuned_rate_and_beats_it(tmp_path):
+    problem = grafting.problem(corpus.sources()["python"], steps=100)
+    contenders = {x: problem.contenders[x] for x in ("adam", "muon, tuned", "graft")}
+    problem = problem._replace(contenders=contenders)
+    budget = protocol.Budget(trials=2, tuning_seeds=1, seeds=2)
+    run(Comparison(lambda: problem, budget, report.grafting, 1), tmp_path / "muon")
+    results = json.loads((tmp_path / "muon.json").read_text())
+    adam, muon, graft = results.values()
+    assert (graft["options"], graft["trials"]) == (adam["options"], [])
+    assert muon["options"].keys() - adam["options"].keys() == {"factor"}
+    assert np.max(graft["curves"]["loss"]) < np.min(adam["curves"]["loss"])
+
+
+def test_steps_saved_is_where_the_ordered_run_reaches_the_shuffles_loss():
+    def ordered(steps):
+        return [3.0 - steps, 3.5 - steps]
+
+    losses = {"shuffle": ordered(0.93), "ordered": ordered(1), "shorter": ordered(0.8)}
+    np.testing.assert_allclose(token_ordering.steps_saved(losses), 0.07)
+
+
+@pytest.mark.long
+def test_an_ordered_pass_beats_a_shuffle_on_bigrams():
+    ids = np.frombuffer(corpus.sources()["python"], np.uint8) % 128
+    tokens = last_block.deal(ids, protocol.Splits(1600, 256, 1024))
+
+    def loss(table, x):
+        logits = table[x[:, :-1]]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, x[:, 1:]).mean()
+
+    data, budget = jax.tree.map(np.int32, tokens), protocol.Budget(2, 1, 5)
+    setting = token_ordering.Setting(
+        tokens.train, data, lambda _: jnp.zeros((128, 128)), loss, 8, (0.1, 0.3), budget
+    )
+    assert "| better |" in token_ordering.report(token_ordering.compete(setting)).tables
 
 
 def test_a_method_is_charged_for_its_earlier_runs(tmp_path, monkeypatch):

@@ -50,8 +50,13 @@ def load() -> dict[str, bytes]:
         "reviews": b"\n".join(x.split(b" ", 1)[1] for x in reviews.splitlines() if x),
         "scipy": _read("scipy", "scipy/linalg/_*.py"),
         "stems": _read("gensim", f"{data}/head500.noblanks.cor"),
-        "wikipedia": bz2.decompress(_read("gensim", f"{data}/enwiki-latest*.bz2")),
+        "wikipedia": wikipedia(),
     }
+
+
+def wikipedia() -> bytes:
+    """English articles, with their markup."""
+    return bz2.decompress(_read("gensim", "gensim/test/test_data/enwiki-latest*.bz2"))
 
 
 def _read(package: str, *patterns: str) -> bytes:

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,8 +62,11 @@ def split(name: str, tokens: np.ndarray, length: int) -> Split:
 
 def _read_folder(name: str, folder: Path, seen: dict[str, Path]) -> list[str]:
     texts, skipped = [], collections.defaultdict(list)
-    for path, text, fault in _walk(folder):
+    for path in sorted(folder.rglob("*")):
+        if os.path.isdir(path) and not path.is_symlink() and os.access(path, os.R_OK):
+            continue  # rglob gives its files too
         label = repr(str(path.relative_to(folder)))
+        text, fault = _read_file(path, folder)
         if fault:
             skipped[fault].append(label)
         elif text in seen:  # or it might be both trained on and held out
@@ -83,31 +85,14 @@ def _read_folder(name: str, folder: Path, seen: dict[str, Path]) -> list[str]:
     return texts
 
 
-def _walk(folder: Path) -> Iterator[tuple[Path, str, str]]:
-    """Each path under `folder`, with either its text or the reason to skip it."""
-    try:
-        paths = sorted(folder.iterdir())
-    except OSError:
-        yield folder, "", "unreadable"
-        return
-    for path in paths:
-        if path.name.startswith(".") or path.name == "__pycache__":
-            yield path, "", "hidden or a cache"
-        elif os.path.isfile(path):
-            yield path, *_read_file(path)
-        elif os.path.isdir(path) and not path.is_symlink():  # a link may make a loop
-            yield from _walk(path)
-        else:
-            yield path, "", "a link to a folder, or not a file"
-
-
-def _read_file(path: Path) -> tuple[str, str]:
+def _read_file(path: Path, folder: Path) -> tuple[str, str]:
+    """Either the text, or the reason to skip it."""
+    if any(x[0] == "." or x == "__pycache__" for x in path.relative_to(folder).parts):
+        return "", "hidden or a cache"
+    if not os.path.isfile(path):
+        return "", "a linked or locked folder, or not a file"
     try:
         text = path.read_text("utf-8-sig")  # drops a BOM, and reads CRLF as LF
-    except UnicodeDecodeError:
-        return "", "not UTF-8 text"
-    except OSError:
-        return "", "unreadable"
-    if "\0" in text:  # binary or UTF-16, which may decode by chance
-        return "", "not UTF-8 text"
+    except (UnicodeDecodeError, OSError):
+        return "", "unreadable as UTF-8"
     return (text, "") if text.strip() else ("", "empty")

@@ -53,28 +53,31 @@ def test_no_token_is_both_trained_on_and_held_out(size, held_out, capsys):
     assert f"{size % 5} tokens left over" in capsys.readouterr().out
 
 
-def test_an_untidy_folder_is_read_and_what_is_skipped_is_named(capsys):
+def test_an_untidy_folder_is_read_and_what_is_skipped_is_named(capsys, monkeypatch):
     text = {"a.txt": b"\xef\xbb\xbfone\r\ntwo\r\n", "b/c/d": "é語".encode()}
     skipped = {
         "blank": b" \n",
         "copy": b"one\ntwo\n",
         "image.png": b"\x89PNG\r\n",
         "latin": "é".encode("latin-1"),
-        "wide": "wide".encode("utf-16-le"),
+        "wide": "wide".encode("utf-16"),
     }
     files = text | skipped | {".git/HEAD": b"ref", "b/__pycache__/x": b"x"}
     write({f"mine/{name}": content for name, content in files.items()})
     os.symlink("..", "mine/b/loop")
     os.symlink("gone", "mine/broken")
     os.symlink("../tail/a", "mine/link")
+    os.mkdir("mine/locked")  # no mode would keep root out
+    monkeypatch.setattr(os, "access", lambda path, _: path.name != "locked")
     read = text_folders.read_domains({"mine": Path("mine")})
     assert read == {"mine": ["one\ntwo\n", "é語", "xyz" * 100]}
     assert set(capsys.readouterr().out.splitlines()[1:]) == {
-        "  skipped as hidden or a cache: '.git', 'b/__pycache__'",
-        "  skipped as a link to a folder, or not a file: 'b/loop', 'broken'",
+        "  skipped as hidden or a cache: '.git/HEAD', 'b/__pycache__/x'",
+        "  skipped as a linked or locked folder, or not a file: "
+        "'b/loop', 'broken', 'locked'",
         "  skipped as empty: 'blank'",
         "  skipped as a copy of another file: 'copy' (of mine/a.txt)",
-        "  skipped as not UTF-8 text: 'image.png', 'latin', 'wide'",
+        "  skipped as unreadable as UTF-8: 'image.png', 'latin', 'wide'",
     }
 
 

@@ -2,6 +2,10 @@
 
 The figures are read from the compiled programs. Nothing is run, so none is a timing.
 It needs the environment that `make integration-maxtext` makes.
+
+    .venv-maxtext/bin/pip install nvidia-cuda-nvcc-cu12
+    .venv-maxtext/bin/pip install --no-deps jax-cuda12-{pjrt,plugin}==0.12.1
+    .venv-maxtext/bin/python -m benchmarks.maxtext_costs h100  # `cpu` needs no install
 """
 
 import argparse

@@ -10,6 +10,13 @@ the weights come from gradients that are measured now and then, apart from it.
 
 A kept text is replayed in every step, under a weight that rises only while its loss is
 more than --budget above the starting model's.
+
+Forgetting is read on up to 256 other sequences, which are never trained on. Replay
+also teaches more of the kept text, so the loss there may even fall.
+
+Folders are read with their subfolders, and skipped files are named. A domain needs ten
+sequences' worth of text, of which a tenth, up to 32, are held out. The model has no
+dropout, and runs on one device. Its logits are within 0.0006 of the published model's.
 """
 
 import argparse

@@ -55,8 +55,10 @@ def parse(argv: Sequence[str] | None, description: str) -> argparse.Namespace:
         metavar="NATS",
         help=f"how far each kept text's loss may rise ({DEFAULT_BUDGET})",
     )
-    flag("--model", "distilbert/distilgpt2", "a name on Hugging Face, or a folder")
-    flag("--method", "nash_mtl", "what combines the gradients", choices=METHODS)
+    files = "config.json, tokenizer.json and safetensors weights"
+    flag("--model", "distilbert/distilgpt2", f"on Hugging Face, or a folder of {files}")
+    measured = "measured on the layers, without the embeddings"
+    flag("--method", "nash_mtl", f"sets the weights, {measured}", choices=METHODS)
     flag("--measure-every", 10, "steps between the method's measurements of conflict")
     flag("--survey-batches", 10, "for the survey of gradients, before and after")
     flag("--lora-rank", 0, "above 0, train only adapters of this rank")

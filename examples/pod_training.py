@@ -11,6 +11,10 @@ so they can't share a chain. Here the task rows drive the optimizer, and the ord
 only watches, through a backward pass of its own. Both kinds of row are lazy: they are
 made a layer at a time. But an exact ordering then holds a whole gradient for each
 example of the batch, so give a large model --sketch-size, or --order reshuffle.
+
+The number of devices must divide --batch-size. The mesh follows the chips' wiring, and
+FSDP crosses as few slices as it can. An axis may take part of a slice's side, as the
+default does on a v5p 4x4x4; whole sides, as in --mesh -1 4, have more bandwidth.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Pictures of conflict, task weights, sampling and grafting. Drawing needs matplotlib.
 
 Each function draws on `ax`, or else on a new pyplot figure, and returns the Axes.
+A value that isn't finite, or a zero on a log scale, is a gap in a line and grey in a
+heat map. Past sixty rows, only some are labelled.
 """
 
 from __future__ import annotations

@@ -1,6 +1,27 @@
 """Fits a gradient balancer to Keras's `model.fit`, through its sample weights.
 
 Copy this file beside your training script.
+
+The callback measures the loss that `fit` differentiates, with its masks, loss weights,
+loss scaling and any `compute_loss` of your own, and counts each domain's share of the
+unmasked tokens. Regularisers take no sample weights, so they are neither measured nor
+weighted. It refuses a loss that would drop or undo the weights: a `train_step` of your
+own, a `compute_loss` that ignores `sample_weight`, or "mean_with_sample_weight".
+
+The probe is one mixed batch in training mode, so batch normalisation sees all domains,
+as in the step. It has `probe_size` rows of each, by default as many as a batch, and
+takes one forward pass and a backward pass for each task.
+
+`every` counts batches, not updates, and each epoch starts with a measurement. One that
+falls inside `steps_per_execution` waits for the next execution. On an accelerator Keras
+reads ahead, so new weights arrive one execution later.
+
+`Batches` shuffles the rows for each epoch, and leaves out those that don't fill a
+batch. On several hosts, give each the same arrays, and Keras deals out the batches.
+
+The balancer's state is `callback.saved`. `BackupAndRestore` and `save_weights` keep it,
+and `load_weights` restores it once the callback has been made. `load_model` gives the
+plain model. Keras 3.16 needs SciPy on JAX 0.12.2, and neither installs it.
 """
 
 from collections.abc import Callable

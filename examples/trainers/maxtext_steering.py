@@ -2,6 +2,9 @@
 
 Copy this file beside your training script. MaxText has no hooks, so two of its
 functions are wrapped while it runs.
+
+The batches reach the devices through Grain and MaxText's loader for several hosts. The
+feed's state is a variable of the model, so MaxText's checkpoints hold it.
 """
 
 import contextlib

@@ -1,6 +1,25 @@
 """Fits a gradient balancer to MaxText's loss: weights go in, and gradients come out.
 
 Copy this file beside your training script.
+
+Only the next-token loss is measured and weighted, and it is logged as weighted. The
+experts' balance loss and the multi-token loss keep their own weights. A loss that
+wouldn't read the weights is refused: `use_lineage`'s, an indexer's warm-up, or any
+before `accept_weights`.
+
+MaxText's mask is boolean, and with LoRA it saves only the adapters. So `accept_weights`
+changes four lines in memory, and raises an error if it doesn't find them. A batch
+without weights has the loss that it had before. In a fork, edit them and drop the call:
+
+- In `loss_fn`, multiply `xent` by `data.get("weights", 1)` where it is summed.
+- In `vocab_tiling_nnx_loss`, set `segmentation` to `data["weights"]`, or to the boolean
+  mask if there are none. Use each tile of it as `mask`, without comparing it to 0.
+- In `_filter_lora_trainable_state`, keep a path that has "weighting" in it.
+
+On packed batches, the tests hold the weights within 2% of those from a plain `jax.grad`
+for each domain. They cover FSDP, tensor parallelism, Explicit axes, vocabulary tiling,
+LoRA, and experts with a balance loss, by `ragged_dot` or megablox. Megablox and splash
+attention are interpreted, and cuDNN attention is only traced.
 """
 
 import functools

@@ -1,6 +1,17 @@
 """Fits a gradient balancer to Tunix's PeftTrainer.
 
 Copy this file beside your training script.
+
+The loss is Tunix's own, weighted, over the unweighted count of tokens. Training logs
+the weighted loss, and evaluation the plain one. A loss of your own, through
+`with_loss_fn`, must take `weights`, which broadcasts against `input_mask`.
+
+The balancer's state is `trainer.weighting`, and one more item in Tunix's checkpoints.
+So a run can take up surgery, or drop it, and keep its optimizer's state.
+
+Tunix 0.1.8 finds its mesh through `with mesh:`, and not `jax.set_mesh`. It skips its
+sharding constraints on a CPU, so the tests switch them on. They ran with JAX 0.11.0,
+Flax 0.12.8 and Qwix 0.1.10.
 """
 
 import inspect

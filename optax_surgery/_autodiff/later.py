@@ -1,7 +1,8 @@
-"""Makes a lazy pass give the result that it would have given straight away.
+"""Keeps a postponed backward pass from seeing what changed after the forward pass.
 
-A loss may use a ref, JAX's mutable array, which the step may change before it reads the
-rows. So the ref's value is saved now, and the pass runs on a copy.
+Lazy rows run their backward pass only when an aggregator reads them. By then the step
+may have written to a ref (JAX's mutable array) that the loss used. So each ref's value
+is saved during the forward pass, and the backward pass runs on a copy that holds it.
 """
 
 from collections.abc import Sequence
@@ -21,12 +22,16 @@ Saved = Sequence[tuple[Any, jax.Array]]
 
 
 class Pullback(NamedTuple):
-    """Two forms of one pullback, which differ only if a backward rule writes a ref.
+    """The function from the losses' weights to a gradient, in two versions.
+
+    They differ only if a custom backward rule writes to a ref.
 
     Attributes:
-      ordinary: For the weighted sum. It writes the user's refs, so once in a step.
-      measuring: For the rows. It writes copies, so it may run any number of times.
-      weight_range: The weights that the dtypes in the pass can hold.
+      ordinary: For the update itself. Its writes reach the user's refs, as under
+        `jax.grad`, so a step runs it once.
+      measuring: For norms and inner products. Its writes go to copies, so it may run
+        any number of times.
+      weight_range: How small and how large a weight the pass's dtypes can hold.
       saved: The refs that it uses, with their values after the forward pass.
     """
 
@@ -37,7 +42,7 @@ class Pullback(NamedTuple):
 
 
 def keep(pullback: Function, losses: Any) -> Pullback:
-    """Saves the refs that `pullback` reads, as under `checkpoint` or `custom_vjp`."""
+    """Saves any refs that `pullback` reads, as it may under `jax.checkpoint`."""
     found = inspection.contents_if_traceable(pullback, losses)
     arrays = jax.tree.leaves((losses, pullback))
     dtypes = {x.dtype for x in arrays if hasattr(x, "dtype")}
@@ -57,7 +62,7 @@ def save_refs(fn: Function) -> Saved:
 
 
 def fixed(fn: Function, saved: Saved, *args: PyTree) -> Function:
-    """Traces `fn` now: the refs, the mesh or JAX's options may differ by its call."""
+    """Traces `fn` now, since refs, the mesh or JAX's options may change later."""
     return replay(fn, *args, saved=saved) if saved or arguments.is_tracing() else fn
 
 

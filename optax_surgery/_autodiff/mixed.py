@@ -57,6 +57,11 @@ def value_and_mixed_grads(
     it holds NaN. Any other id out of range, or a count that is negative by more than
     rounding, is an error, or under `jit` makes the losses and rows NaN.
 
+    Rounding is up to 1e-6 of the largest count, or of 1. The work doesn't grow with the
+    number of tasks. If a device has fewer than four examples for each task, each gets a
+    gradient of its own. Otherwise they are sorted into at most four blocks for each
+    task, unless `fun` draws from `rbg` keys, whose draws that would change.
+
     Args:
       fun: `fun(params, *args)` sees one example and returns its mean loss.
       num_tasks: A count, or the tasks' names. An id is a place in a list of them, or

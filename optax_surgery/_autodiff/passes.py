@@ -1,7 +1,8 @@
 """Makes lazy rows: runs the forward pass now, and leaves the backward passes for later.
 
-Each `of_*` function gives `(losses, extras)` and a `Backward`, which holds the passes
-that a reader may ask for: for a weighted sum of the rows, for all rows, or for one.
+Each `of_*` function returns the losses, with their auxiliary values, and a `Backward`.
+That holds three ways to go back: `weighted` gives a weighted sum of the rows, `terms`
+gives all of them, and `row` gives one. An aggregator runs whichever it needs.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ from optax_surgery._rows.lazy.weight_range import WeightRange
 def of_tasks(
     losses_of: Function, params: PyTree, chunk_size: int | None
 ) -> tuple[Any, Backward, later.Saved]:
-    """From one function that gives every loss. Also gives the refs of its pullback."""
+    """For one function that gives every loss. Also returns the refs that it saved."""
     losses, pullback, extras = jax.vjp(losses_of, params, has_aux=True)
     count, back = mapping.count_tasks(losses), later.keep(pullback, losses)
 
@@ -57,14 +58,15 @@ def of_tasks(
 def of_functions(
     functions: list[Function], params: PyTree, chunk_size: int | None
 ) -> tuple[Any, Backward]:
-    """From a function for each task, so with a `(loss, extras)` for each."""
+    """For a function for each task. It returns a `(loss, extras)` for each."""
     forward = [jax.vjp(f, params, has_aux=True) for f in functions]
     losses, pullbacks, extras = zip(*forward)
     backs, tasks = list(map(later.keep, pullbacks, losses)), range(len(losses))
 
     def weighted(weights: jax.Array, mask: jax.Array | None) -> Vector:
         def term(i: int) -> Vector:
-            # Scaling each task's pass apart keeps a tiny weight from underflowing.
+            # A tiny weight would underflow inside the pass. So it goes in scaled up,
+            # and the gradient is scaled back down.
             multiplier = backs[i].weight_range.multiplier(weights[i])
             weight = (weights[i] * multiplier).astype(losses[i].dtype)
             row = backs[i].ordinary(meshes.place_like(weight, losses[i]))
@@ -102,8 +104,8 @@ def of_examples(examples: Examples, chunk_size: int | None) -> tuple[Any, Backwa
         return _with_one_forward_pass(examples)
     params, data = examples.params, examples.data
     value, backward, saved = _forward(examples, chunk_size)
-    # The rows need a second forward pass. These ones make it depend on the first: if
-    # XLA may run the two in any order, it copies donated parameters.
+    # The rows need a second forward pass. If XLA were free to run it before the first,
+    # it would copy donated parameters. Multiplying by these ones fixes the order.
     ones = 1 + 0 * jnp.isnan(value[0]).astype(value[0].dtype)
     scaled = examples.scaled_loss, params, [*data, ones]
     rows = functools.partial(mapping.example_grads, *scaled, chunk_size)
@@ -119,7 +121,8 @@ def of_mixed(
     """A row for each task, though `weighted` takes a weight for each example."""
     first, count = examples.data[0], tasks.num_tasks
     are_few = chunk_size is None and by_task.block_size(first, count) == 1
-    # Examples that were sorted by task would get other dropout masks than their losses.
+    # Sorting the examples by task saves work, unless a random draw depends on an
+    # example's position: its gradient and its loss would see different dropout masks.
     if are_few or inspection.contents(examples.first_loss).draws_by_position:
         value, backward = of_examples(examples, chunk_size)
         return value, dataclasses.replace(backward, to_rows=tasks.to_rows, row=None)
@@ -139,7 +142,7 @@ def of_mixed(
 def _forward(
     examples: Examples, chunk_size: int | None
 ) -> tuple[Any, Backward, later.Saved]:
-    """Takes each example as a task. Also gives the refs as they were before it ran."""
+    """Treats each example as a task. Also returns the refs' values from before."""
 
     def losses_of(params: PyTree) -> Any:
         of_row = functools.partial(examples.loss_and_extras, params)
@@ -162,9 +165,10 @@ def _can_share_forward_pass(examples: Examples) -> bool:
 def _with_one_forward_pass(examples: Examples) -> tuple[Any, Backward]:
     """Linearizes each example's loss once, for both the weighted sum and the rows.
 
-    The sum is the transpose of all the linear functions together, and a row is that of
-    one. What they keep is split into each row's `own` arrays and the `common` ones,
-    such as weights, so that those aren't copied for every row.
+    A backward pass is the transpose of the linearized loss. Transposing all examples'
+    together gives the weighted sum, and transposing one gives its row. The arrays saved
+    for that are split into each example's `own`, such as activations, and the `common`
+    ones, such as weights, so that those aren't copied for every example.
     """
     params = examples.params
     structure: Any = None

@@ -38,6 +38,10 @@ def shared_mask(
     a narrower model fits as well. It also refuses a loss that has no gradient either on
     the made-up arrays or on the given ones, such as an absent task's.
 
+    Very large is over 134 million numbers in the parameters and activations. `params`
+    may be abstract. For a mixed batch, let `fun` return the tasks' totals, such as
+    `jax.ops.segment_sum(example_losses, ids, num_tasks)`.
+
     Returns:
       A tree of bools like `params`, for `shared_only`.
 

@@ -82,6 +82,13 @@ class TaskSampler:
         2, ..., and no batch depends on the probabilities at later steps. Grain's
         `MapDataset.select_from_datasets` takes it.
 
+        A task gets no example at a step where its probability is 0. Each host's equal
+        share of a batch has each task's count to within a few. A worker that reads
+        every k-th example sees the right mixture over the run, unless k doesn't divide
+        `batch_size` and is near it or larger: it may then favour or miss a rare task.
+        The limits are 10 million steps, 4,096 tasks, a billion steps times tasks, and
+        batches of 2**20.
+
         Args:
           num_steps: How many batches it has.
           batch_size: The examples in each, over all hosts.

@@ -1,4 +1,4 @@
-"""MoDo and SDMGrad: weights on the simplex, from the products of two batches' rows.
+"""MoDo and SDMGrad: weights that sum to 1, from the products of two batches' rows.
 
 Those are free of the bias that one noisy batch gives MGDA's weights.
 """
@@ -22,7 +22,7 @@ from optax_surgery._multitask import lift
 from optax_surgery._multitask.call import Call, Weights
 from optax_surgery._multitask.method import Aggregator, Method
 
-# Far past the point where a step ends at a corner of the simplex.
+# Far past the point where a step ends with all the weight on one task.
 _LARGEST_PRODUCT = 1e12
 
 
@@ -48,8 +48,9 @@ def modo(
 
     It takes one step towards `mgda`'s weights at each call. With J1 the rows and J2
     `other_grads`, the same tasks' rows from an independent batch, w steps by
-    `-step_size * (J1 J2' w + penalty * w)` and is projected on the simplex. The update
-    is the mean of `J1' w` and `J2' w`, where the paper uses a third batch.
+    `-step_size * (J1 J2' w + penalty * w)`, and then moves to the nearest weights that
+    are non-negative and sum to 1. The update is the mean of `J1' w` and `J2' w`, where
+    the paper uses a third batch.
 
     Args:
       num_tasks: A count, a list of the tasks' names, or the tree of losses.
@@ -101,11 +102,13 @@ def sdmgrad(
 ) -> Aggregator:
     """SDMGrad: `modo`, pulled towards a preferred direction. Needs `other_grads=`.
 
-    A is `J1 J2'` over the squared mean of the roots of its diagonal. Each call takes
-    `iterations` projected steps with momentum on `A (w + pull * p)`, from the last w.
+    It keeps weights w, which are non-negative and sum to 1. A holds the inner products
+    between the two batches' rows, `J1 J2'`, divided by a typical squared norm (the
+    squared mean of the roots of its diagonal). Each call improves the last w by
+    `iterations` steps of gradient descent with momentum, against `A (w + pull * p)`.
     The weights `(w + pull * p) / (1 + pull)` are applied as in `modo`, where the paper
     uses a third batch. If no task's two rows have a positive product, w stays as it is.
-    A takes a pass over both batches for each task.
+    Finding A takes a pass over both batches for each task.
 
     Args:
       num_tasks: A count, a list of the tasks' names, or the tree of losses.
@@ -113,7 +116,7 @@ def sdmgrad(
       pull: The paper's lambda. 0 aims at `mgda`'s weights.
       step_size: Of each inner step. One that is too long for A's curvature is
         shortened, so that w settles; the paper's would jump to and fro.
-      momentum: Of the inner steps. It starts from 0 at each call.
+      momentum: Of the inner steps, whose velocity is reset at each call.
       iterations: How many inner steps to take.
 
     Returns:

@@ -32,6 +32,12 @@ def weight_by_gram(
     `row_mask` is always an array, and `fn` should leave a masked task's memory as it
     was. A new memory is discarded if it brings in a NaN or infinity, or a row held one.
 
+    `row_mask` may be all False, and `extra_args` has whatever else `update` was given.
+    A norm may be 0, or as far from 1 as 1e-37 or 1e37, so don't square one or add an
+    epsilon. Keep a random key as a `jax.random.PRNGKey`, which a checkpoint can hold,
+    under a name that ends in "key" or "rng", by which `per_leaf` finds it. `carry_over`
+    takes each axis of the memory that is `num_tasks` long to run over the tasks.
+
     Returns:
       An aggregator, which takes masks and every kind of rows as the others do.
 

@@ -61,6 +61,15 @@ def amortized(
     take one plain backward pass. The method's guarantee, and any limit on the update's
     length, hold for the average and not for each batch.
 
+    A norm's logarithm is averaged over the measurements that held its task, and a
+    cosine over those that held both. Tasks that never share one count as orthogonal.
+    If the cosines fit no set of vectors, all are shrunk until they do.
+
+    A row of zeros never enters the average, so while an unmasked task has had only
+    those, every call measures. A task is long missed after three measurements for each
+    task that is behind, so at most about a third of all measurements are for that.
+    Under `measure_on`, only the measured leaves' length is checked.
+
     A call also measures if it has a task that the average lacks, or has long missed. A
     norm over 4 times from the average is used for its own call alone, and the next call
     measures again. If that agrees, it replaces the average. A new average is checked 1,

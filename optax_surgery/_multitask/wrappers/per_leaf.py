@@ -27,12 +27,20 @@ def per_leaf(
     `optax.tree.get(state, "task_cosines")` shows the conflict in each leaf. A raw
     random key in a state of your own needs a name that ends in "key" or "rng".
 
+    A method that needs only the Gram matrix solves all layers at once, and lazy rows
+    stay lazy, though on Auto mesh axes it may copy a leaf of dense rows. Any other
+    aggregator, `amortized` and chains included, takes the layers in turn: it compiles
+    as slowly as on an unstacked model, and gathers layers that a mesh divides. A
+    factored leaf that stacks layers is made dense. In `shard_map`, each device must
+    hold a part of every layer.
+
     Args:
       aggregator: Sees one leaf, or one layer, at a time.
       scan_axis: The axis along which a leaf stacks its layers, each of which is then
         treated as a leaf: an int, a tree or prefix with None for leaves that aren't
         stacked, or a function from `params` to either. Such a leaf's diagnostics have
-        the layers along a new first axis.
+        the layers along a new first axis, and state that is shaped like the parameter
+        has them where it does. One bare array's state is under the key `"layers"`.
 
     Returns:
       An aggregator. Its state is `aggregator`'s, with a tree like `params` in place of

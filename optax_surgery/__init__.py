@@ -99,7 +99,7 @@ from optax_surgery._training.trees import (
     zero_grad_like,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Aggregator",

@@ -66,7 +66,8 @@ def graft(
         they are the axes that Flax's metadata names as layers; `()` ignores that.
       where: The leaves to graft, as a tree or prefix of bools, or a function from
         `params` to one. By default, all. The others take `learning_rate * m`, and
-        `direction` neither sees them nor keeps a state for them.
+        `direction` neither sees them nor keeps a state for them. A lone bool is
+        refused, and so is a marked kernel that Optax's Muon would leave to its Adam.
 
     Returns:
       An optimizer. Its state has the last `magnitude_norms` and `direction_norms`.
@@ -94,6 +95,13 @@ def graft(
         raise ValueError('scan_axis needs norm="leaf", got norm="global".')
 
     def is_grafted(params: PyTree) -> list[bool]:
+        # Optax takes a function for a schedule, and passes on its result for the step.
+        if isinstance(where, bool) and not jax.tree_util.all_leaves([params]):
+            raise ValueError(
+                f"where is {where} for the whole tree. Under optax.inject_hyperparams, "
+                "put 'where' in static_args. Otherwise give a bool for each part of "
+                "params, or leave where out to graft them all."
+            )
         return option_per_leaf("where", True if where is None else where, params, bool)
 
     def init(given: PyTree) -> GraftState:
@@ -120,6 +128,8 @@ def graft(
             return refill(unboxed(chosen), zeros)
 
         states = sizer.init(params), pointer.init(chosen)
+        if where is not None:
+            _check_muon_takes_kernels(states[1])
         return GraftState(jnp.zeros((), "int32"), *states, zero_norms(), zero_norms())
 
     def update(
@@ -213,6 +223,24 @@ def _check_signs(
                 f"optax.scale(-1)) as {up}. The graft then descends, so flip no sign "
                 "after it."
             )
+
+
+def _check_muon_takes_kernels(direction_state: optax.OptState) -> None:
+    """Optax's Muon gives a stacked kernel to an Adam, which grafting would hide."""
+
+    def is_muon(node: Any) -> bool:
+        is_partition = isinstance(node, optax.PartitionState)
+        return is_partition and set(node.inner_states) == {"adam", "muon"}
+
+    for state in filter(is_muon, jax.tree.leaves(direction_state, is_muon)):
+        moments = optax.tree.get(state.inner_states["adam"], "mu")
+        for path, leaf in jax.tree.leaves_with_path(moments):
+            if leaf.ndim > 2:
+                raise ValueError(
+                    f"where marks {describe(path)}, of shape {leaf.shape}, but Optax's "
+                    "Muon would run Adam on it, since it has over two axes. Give Muon "
+                    "its axes in muon_weight_dimension_numbers, or don't mark it."
+                )
 
 
 def _check_unstacked(updates: PyTree, params: PyTree) -> None:

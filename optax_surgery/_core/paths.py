@@ -110,7 +110,8 @@ def option_per_leaf(
         if not prefixes:
             raise ValueError(
                 f"{name} says nothing about {describe(path)}. Give a tree shaped like "
-                f"params, or a prefix of one, with a Python {kind.__name__} for it."
+                f"params, or a prefix of one, with a Python {kind.__name__}"
+                f"{' or None' if several else ''} for it."
             )
         found.append(given[prefixes[0]])
     if unused:

@@ -1,5 +1,7 @@
 """Which leaves are grafted, and how their layers are found."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -32,7 +34,8 @@ def test_other_leaves_take_the_magnitudes_update(where, norm):
 
 @pytest.mark.parametrize("norm", ["leaf", "global"])
 def test_no_leaf_need_be_grafted(norm):
-    updates, _ = run(surgery.graft(ADAM, MOMENTUM, where=False, norm=norm))
+    where = dict.fromkeys(PARAMS, False)
+    updates, _ = run(surgery.graft(ADAM, MOMENTUM, where=where, norm=norm))
     assert_close(updates, run(ADAM)[0])
 
 
@@ -45,6 +48,31 @@ def test_muon_keeps_no_adam_of_its_own():
     assert_close(update, m | {"kernel": graft_leaf(m["kernel"], d["kernel"])}, 1e-4)
     shapes = [x.shape for x in jax.tree.leaves(state)]
     assert (shapes.count((3,)) - 1, shapes.count((5, 3))) == (2, 3)  # less Muon's terms
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, optax.chain], ids=["alone", "chained"])
+def test_a_kernel_that_muon_would_leave_to_adam_is_refused(wrap):
+    tx = surgery.graft(ADAM, wrap(optax.contrib.muon(1.0)), where=matrices)
+    with pytest.raises(ValueError, match=r"\['layers'\], of shape \(2, 3, 4\).*Adam"):
+        tx.init(PARAMS)
+
+    axes = optax.contrib.MuonDimensionNumbers(1, 2)
+    muon = optax.contrib.muon(1.0, muon_weight_dimension_numbers=axes)
+    tx = surgery.graft(ADAM, wrap(muon), where=matrices, scan_axis=0)
+    tree = {"layers": random_tree(0, (2, 3, 4))}
+    found, m, d = (
+        x.update(tree, x.init(tree), tree)[0]["layers"] for x in (tx, ADAM, muon)
+    )
+    assert_close(found, np.stack(list(map(graft_leaf, m, d))), 1e-4)
+
+
+@pytest.mark.parametrize("where", [matrices, lambda x: jax.tree.map(lambda _: True, x)])
+def test_inject_hyperparams_cannot_take_where_for_a_schedule(where):
+    inject = functools.partial(optax.inject_hyperparams, surgery.graft)
+    with pytest.raises(ValueError, match="put 'where' in static_args"):
+        inject()(ADAM, MOMENTUM, where=where).init(PARAMS)
+    found = run(inject(static_args="where")(ADAM, MOMENTUM, where=where))[0]
+    assert_close(found, run(surgery.graft(ADAM, MOMENTUM, where=where))[0])
 
 
 def test_only_grafted_leaves_need_the_scan_axis_and_the_sign():

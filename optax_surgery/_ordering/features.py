@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_surgery._core import prng
-from optax_surgery._ordering.halving import order_in_windows
+from optax_surgery._ordering.halving import as_table, order_in_windows
 
 
 def herding_order(features: Any, *, key: prng.Key = 0, passes: int = 10) -> np.ndarray:
@@ -39,13 +39,8 @@ def herding_order(features: Any, *, key: prng.Key = 0, passes: int = 10) -> np.n
       Lu, Guo and De Sa, GraB: Finding Provably Better Data Permutations than Random
       Reshuffling, 2022. https://arxiv.org/abs/2205.10733
     """
-    try:
-        table = np.asarray(features)
-    except ValueError as error:
-        raise ValueError(
-            "The rows of features differ in length. Give each example a vector of one "
-            "size, such as the mean of its tokens' embeddings."
-        ) from error
+    if_ragged = "Give each example one vector, such as its tokens' mean embedding."
+    table = as_table("features", features, if_ragged)
     if not np.can_cast(table.dtype, float, "same_kind"):
         raise TypeError(
             f"features must be an array of real numbers, got {table.dtype}. Give one "

@@ -35,6 +35,23 @@ class Vectors(Protocol):
         """The sum, plus `sign` times that difference."""
 
 
+def as_table(name: str, rows: Any, if_ragged: str) -> np.ndarray:
+    """Without a copy, so that a memory map stays on its disk."""
+    if arguments.is_tracing():
+        raise TypeError(
+            f"{name} can't be ordered under jit. Find the order once, before training."
+        )
+    if np.ma.is_masked(rows):
+        raise TypeError(
+            f"{name} is a masked array, whose hidden entries would be read. Give a "
+            "plain one, such as its filled(0), and mark any padded tokens with mask=."
+        )
+    try:
+        return np.asarray(rows)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} differ in length. {if_ragged}") from error
+
+
 def order_in_windows(
     name: str,
     shape: tuple[int, int],

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from optax_surgery._core import prng
-from optax_surgery._ordering.halving import order_in_windows
+from optax_surgery._ordering.halving import as_table, order_in_windows
 
 # A large table would be most of a short sequence's cost.
 _BUCKETS_PER_TOKEN, _BUCKET_RANGE = 2**11, (2**16, 2**20)
@@ -48,18 +48,20 @@ def token_order(
       >>> (tokens[order].reshape(4, -1) == 7).sum(axis=1).tolist()
       [8, 8, 8, 8]
     """
-    tokens = _as_table("tokens", tokens)
+    if_ragged = "Pad the sequences to one length, and mark the padding with mask=."
+    given, tokens = type(tokens).__name__, as_table("tokens", tokens, if_ragged)
     if tokens.size and tokens.dtype.kind not in "iu":
         raise TypeError(
-            f"tokens must hold integer ids, got {tokens.dtype}. Give the tokenizer's "
-            "ids as one array, or embeddings to herding_order."
+            f"tokens must hold integer ids, got {given} of {tokens.dtype}. Give the "
+            "tokenizer's ids as one array, or embeddings to herding_order."
         )
     if tokens.ndim != 2 and tokens.size:
         raise ValueError(
             f"tokens must have shape [sequences, length], got {tokens.shape}. Cut it "
             "into the sequences that you train on, with reshape(-1, length)."
         )
-    if mask is not None and (mask := _as_table("mask", mask)).shape != tokens.shape:
+    mask = None if mask is None else as_table("mask", mask, if_ragged)
+    if mask is not None and mask.shape != tokens.shape:
         raise ValueError(
             f"mask must have the shape of tokens, {tokens.shape}, got {mask.shape}. "
             "Give an entry for each token, such as tokens != pad_id."
@@ -68,16 +70,6 @@ def token_order(
     return order_in_windows(
         "token_order", shape, lambda ids: _read(tokens, mask, ids), key, passes
     )
-
-
-def _as_table(name: str, rows: Any) -> np.ndarray:
-    try:
-        return np.asarray(rows)
-    except ValueError as error:
-        raise ValueError(
-            f"The rows of {name} differ in length. Pad the sequences to one length, "
-            "and mark the padding with mask=."
-        ) from error
 
 
 class _Counts(NamedTuple):

@@ -249,9 +249,10 @@ def changed(rows, value):
     [
         (changed(TOKENS, -100), {}, ValueError, "sequence 37 has -100. Mark any pad"),
         (changed(TOKENS, 2**32), {}, ValueError, "sequence 37 has 4294967296"),
-        (TOKENS * 1.0, {}, TypeError, "integer ids, got float64"),
+        (TOKENS * 1.0, {}, TypeError, "ids, got ndarray of float64"),
         (["some text"], {}, TypeError, "tokenizer's ids"),
-        ({"input_ids": TOKENS}, {}, TypeError, "as one array"),
+        ({"input_ids": TOKENS}, {}, TypeError, "got dict of .* as one array"),
+        (np.ma.masked_equal(TOKENS, TOKENS[0, 0]), {}, TypeError, "a masked array"),
         (TOKENS.ravel(), {}, ValueError, r"got \(8192,\).*reshape"),
         ([[1, 2], [3]], {}, ValueError, "rows of tokens differ in length. Pad"),
         (TOKENS, {"mask": TOKENS[0] > 0}, ValueError, r"\(512, 16\), got \(16,\)"),
@@ -275,9 +276,17 @@ def test_bad_tokens(tokens, options, error, message):
         (FEATURES[:, 0], ValueError, "labels as one-hot rows"),
         (FEATURES * 1j, TypeError, "real numbers, got complex128"),
         ({"a": FEATURES}, TypeError, "Give one array"),
+        (np.ma.masked_less(FEATURES, 0), TypeError, "features is a masked array"),
         ([[1, 2], [3]], ValueError, "differ in length"),
     ],
 )
 def test_bad_features(features, error, message):
     with pytest.raises(error, match=message):
         surgery.herding_order(features)
+
+
+@pytest.mark.parametrize("order", [surgery.token_order, surgery.herding_order])
+def test_ordering_under_jit_is_refused(order):
+    for fn in order, lambda _: order(TOKENS):
+        with pytest.raises(TypeError, match="can't be ordered under jit"):
+            jax.jit(fn)(TOKENS)

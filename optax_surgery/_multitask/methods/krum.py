@@ -22,6 +22,9 @@ def krum(
     plain distances. Up to `num_byzantine` rows that hold NaN are outvoted. Both counts
     shrink to fit when `row_mask` leaves few rows.
 
+    Distances come from inner products. So in float32, rounding may choose among rows
+    that differ by under 1% of their length, or are 1e30 times shorter than an outlier.
+
     Args:
       num_tasks: The number of rows, at least `num_byzantine + 3`. The paper's guarantee
         needs more than `2 * num_byzantine + 2`.

@@ -25,6 +25,9 @@ _CPU_TILE_ELEMENTS = 2**16
 _CPU_MIN_TILE_COLUMNS = 4096
 # A product reads its tile many times, so it gains more from the cache than a sum does.
 _CPU_MIN_PRODUCT_COLUMNS = 512
+# For these counts of rows, a Gram matrix's symmetry saves more than splitting it costs.
+_CPU_SYMMETRIC_ROWS = range(49, 129)
+_CPU_ROW_BLOCK = 32  # a product is quickest on whole vector registers
 # Up to this many rows, a weighted sum written out fuses with what comes after it.
 _CPU_UNROLLED_ROWS = 16
 # Rows scaled at once compile sooner, but XLA stores what has many more readers.
@@ -165,6 +168,11 @@ def _cpu_grams(tile: jax.Array) -> jax.Array:
 
 
 def _cpu_gram(x: jax.Array) -> jax.Array:
+    if len(x) in _CPU_SYMMETRIC_ROWS:
+        # The block above the diagonal is the transpose of the one below.
+        half = _CPU_ROW_BLOCK * max(len(x) // (2 * _CPU_ROW_BLOCK), 1)
+        top, corner = jnp.split(contract(x, x[:half], [1], [1]), [half])
+        return jnp.block([[top, corner.T], [corner, _cpu_gram(x[half:])]])
     if len(x) != 2:
         return contract(x, x, [1], [1])
     # So few products are faster one by one.

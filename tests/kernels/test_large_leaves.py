@@ -52,6 +52,12 @@ def test_any_scale_beside_a_broken_row(backend, count, dtype):
     assert_close(update, expected, tolerance)
 
 
+@pytest.mark.parametrize("count", [49, 100])
+def test_a_gram_matrix_that_is_put_together_from_blocks(count):
+    grads = random_tree(0, (37, 131), (count,))
+    assert_close(jax.jit(surgery.gram)(grads), as_matrix(grads) @ as_matrix(grads).T)
+
+
 def test_task_stats_can_be_differentiated(backend):
     rows = random_tree(0, SHAPES["odd"], (4,))
     gradient = jax.jit(jax.grad(lambda x: surgery.task_stats(x).norms.sum()))(rows)
